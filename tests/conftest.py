@@ -1,0 +1,56 @@
+"""Fixtures for the tests that need `../shared`."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+SHARED = Path(__file__).resolve().parents[2] / "shared"
+CACHE = Path(os.environ.get("XDG_CACHE_HOME", Path.home() / ".cache")) / "tvm_mrcnn-tests"
+
+
+@pytest.fixture(scope="session")
+def shared():
+    if not SHARED.is_dir():
+        pytest.skip("../shared is not here")
+    return SHARED
+
+
+@pytest.fixture(scope="session")
+def standin(shared):
+    """standin(name) is the folder of that stand-in checkpoint, built once per machine."""
+
+    def folder(name):
+        path = CACHE / "standins" / name
+        if not path.is_dir():
+            staging = path.with_name(f"building-{os.getpid()}")
+            command = [sys.executable, shared / "checkpoints" / "build.py", staging, name]
+            built = subprocess.run(command, capture_output=True, text=True)
+            if built.returncode:
+                pytest.skip(f"the stand-in needs a model download: {built.stderr.splitlines()[-1]}")
+            (staging / name).rename(path)
+            staging.rmdir()
+        return path
+
+    return folder
+
+
+@pytest.fixture(scope="session")
+def standin_artifact(standin, tmp_path_factory):
+    """standin_artifact(name, min_size, max_size) is that stand-in compiled for this CPU, once per test run."""
+    from tvm_mrcnn import compile_model
+
+    built = {}
+
+    def folder(name, min_size=320, max_size=512):
+        key = (name, min_size, max_size)
+        if key not in built:
+            source, out = standin(name), tmp_path_factory.mktemp(name) / "artifact"
+            weights, config = next(source.glob("model.*")), next(source.glob("config.*"), None)
+            compile_model(weights, config=config, min_size=min_size, max_size=max_size, out=out)
+            built[key] = out
+        return built[key]
+
+    return folder

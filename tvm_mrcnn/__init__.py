@@ -1,0 +1,22 @@
+"""Mask R-CNN, compiled ahead of time with Apache TVM."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from tvm_mrcnn.errors import Error
+
+if TYPE_CHECKING:
+    from tvm_mrcnn.compiler import compile_model
+    from tvm_mrcnn.runtime import Detections, Module
+
+__version__ = "0.1.0"
+__all__ = ["Detections", "Error", "Module", "compile_model"]
+
+# Imported on first use, so that running a model never pays for the compiler.
+_HOMES = {"Detections": "runtime", "Module": "runtime", "compile_model": "compiler"}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(importlib.import_module(f"{__name__}.{_HOMES[name]}"), name)

@@ -1,0 +1,31 @@
+"""`tvm-mrcnn NAME ...`, which is `python -m tvm_mrcnn.NAME ...`."""
+
+import argparse
+import importlib
+import importlib.util
+import sys
+
+from tvm_mrcnn import __version__, cli
+
+_COMMANDS = {
+    "compile": "compile a checkpoint into an artifact",
+    "predict": "run an artifact on pictures",
+    "evaluate": "measure an artifact's COCO box and mask AP",
+    "bench": "time an artifact, alone or beside other runtimes",
+}
+
+
+def main() -> None:
+    # A runtime-only installation holds only some of the commands.
+    installed = {name: text for name, text in _COMMANDS.items() if importlib.util.find_spec(f"tvm_mrcnn.{name}")}
+    parser = argparse.ArgumentParser(prog="tvm-mrcnn", description="Mask R-CNN, compiled with Apache TVM.")
+    parser.add_argument("--version", action="version", version=__version__)
+    commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
+    for name, text in installed.items():
+        commands.add_parser(name, help=text)
+    name = parser.parse_args(sys.argv[1:2]).command
+    cli.run(importlib.import_module(f"tvm_mrcnn.{name}").main, sys.argv[2:])
+
+
+if __name__ == "__main__":
+    main()
