@@ -1,0 +1,83 @@
+"""Gathers a ModelConfig from the user's overrides, a config file and defaults, and knows what nobody stated."""
+
+import json
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from tvm_mrcnn.config import ModelConfig
+from tvm_mrcnn.errors import CheckpointError, InputError
+
+# Settings that differ between models of one family, by the topic under which an assumption is reported.
+_TOPICS = {
+    "the picture size": "min_size max_size",
+    "the normalisation": "channel_order pixel_mean pixel_std",
+    "the backbone": "bn_eps stride_in_1x1",
+    "the anchors": "anchor_sizes aspect_ratios",
+    "the proposals": "rpn_pre_nms_top_n rpn_post_nms_top_n rpn_nms_threshold",
+    "the pooling": "box_sampling_ratio box_pool_aligned mask_pool_size mask_sampling_ratio mask_pool_aligned",
+    "the detections": "score_threshold nms_threshold max_detections",
+}
+
+
+class UnreadableError(CheckpointError):
+    """A config's value is computed by code, which is never run."""
+
+
+class Settings:
+    """What a family has found out about a model so far."""
+
+    def __init__(self, conventions: Mapping[str, Any], overrides: Mapping[str, Any]) -> None:
+        ModelConfig().replace(overrides)  # a mistake in these is the user's, not the file's
+        self.overrides = dict(overrides)
+        self._config = ModelConfig().replace(conventions)
+        self._stated = set(overrides)
+        self.class_names: tuple[str, ...] | None = None
+        self.required_layers: set[str] = set()  # canonical layers that the weights must have
+        self.notes: list[str] = []
+        self.warnings: list[str] = []
+
+    @property
+    def config(self) -> ModelConfig:
+        return self._config.replace(self.overrides)
+
+    def is_stated(self, name: str) -> bool:
+        return name in self._stated
+
+    def assume(self, **values: Any) -> None:
+        """Sets defaults."""
+        self._config = self._config.replace({k: v for k, v in values.items() if not self.is_stated(k)})
+
+    def read(self, name: str, value: Callable[[], Any], stated: bool = True) -> None:
+        """Sets a field from a file. `value` is not called if the field is overridden; None leaves the default."""
+        if name in self.overrides:
+            return
+        try:
+            found = value()
+            if found is not None:
+                self._config = self._config.replace({name: found})
+                self._stated |= {name} if stated else set()
+        except UnreadableError as error:
+            raise CheckpointError(f"{error} Or give the value with --set {name}=VALUE.") from error
+        except (InputError, TypeError, ValueError, LookupError, ArithmeticError) as error:
+            raise CheckpointError(
+                f"The config gives no usable {name}: {str(error).rstrip('.')}. Correct it, or use --set {name}=VALUE."
+            ) from error
+
+    def assumed(self, has_masks: bool) -> list[str]:
+        """A sentence per topic on which defaults were taken."""
+        sentences, config = [], self.config
+        for topic, names in _TOPICS.items():
+            values = [
+                f"{name}={json.dumps(_plain(getattr(config, name)), separators=(',', ':'))}"
+                for name in names.split()
+                if not self.is_stated(name) and (has_masks or not name.startswith("mask_"))
+            ]
+            if values:
+                sentences.append(f"For {topic}: {' '.join(values)}.")
+        return sentences
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, tuple):
+        return [_plain(item) for item in value]
+    return int(value) if isinstance(value, float) and value.is_integer() else value
