@@ -1,0 +1,83 @@
+"""Where tensors live. This is all that differs between back ends at run time."""
+
+import contextlib
+import mmap
+from typing import Any, Protocol
+
+import numpy as np
+
+from tvm_mrcnn.artifact import ALIGNMENT, Manifest
+from tvm_mrcnn.errors import ArtifactError, Error, InputError
+from tvm_mrcnn.runtime import libraries
+
+Tensor = Any  # tvm_ffi.Tensor, which cannot be imported before `libraries.load_runtime`
+
+_CPU, _NAIVE_ALLOCATOR = 1, 1
+_HUGE_PAGE = 2 << 20
+_MADV_WIPEONFORK = 18
+
+
+class Device(Protocol):
+    vm_arguments: tuple[int, ...]  # for vm_initialization: type, id and allocator of each device, the host last
+
+    def weight(self, mapped: np.ndarray) -> Tensor:
+        """A tensor of an aligned array that never changes."""
+
+    def upload(self, array: np.ndarray) -> Tensor:
+        """A copy of an array with any strides."""
+
+    def download(self, tensor: Tensor) -> np.ndarray:
+        """A copy that owes nothing to TVM or to the model's library."""
+
+    def workspace(self, size: int) -> Tensor:
+        """At least `size` bytes, with any content."""
+
+    def synchronize(self) -> None:
+        """Wait for the kernels that have been launched."""
+
+
+def open_device(manifest: Manifest, index: int) -> Device:
+    """The device that runs an artifact, with the runtime libraries that it needs loaded."""
+    kind = manifest.target["device"]
+    if kind != "cpu":
+        raise ArtifactError(f"This runtime cannot run an artifact for {kind!r}. Compile it with --target llvm.")
+    if index != 0:
+        raise InputError(f"device={index} picks a GPU, and this artifact was compiled for a CPU. Leave it out.")
+    return Cpu()
+
+
+class Cpu:
+    vm_arguments: tuple[int, ...] = (_CPU, 0, _NAIVE_ALLOCATOR)
+
+    def __init__(self) -> None:
+        self._ffi = libraries.load_runtime()
+
+    def weight(self, mapped: np.ndarray) -> Tensor:
+        return self._ffi.from_dlpack(mapped)
+
+    def upload(self, array: np.ndarray) -> Tensor:
+        room = np.empty(array.nbytes + ALIGNMENT, np.uint8)
+        aligned = np.ndarray(array.shape, array.dtype, room, -room.ctypes.data % ALIGNMENT)
+        aligned[...] = array
+        return self._ffi.from_dlpack(aligned)
+
+    def download(self, tensor: Tensor) -> np.ndarray:
+        shape = tuple(tensor.shape)
+        return np.from_dlpack(tensor).copy() if all(shape) else np.empty(shape, str(tensor.dtype))
+
+    def workspace(self, size: int) -> Tensor:
+        try:
+            memory = mmap.mmap(-1, (size // _HUGE_PAGE + 1) * _HUGE_PAGE, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
+        except (OSError, OverflowError):
+            raise Error(
+                f"There is no room for {size >> 20} MiB of working memory. "
+                "Lower max_detections, or compile with a smaller --min-size."
+            ) from None
+        # Huge pages save page faults and TLB misses. Wiping spares this process copy-on-write faults after a fork.
+        for advice in (mmap.MADV_HUGEPAGE, _MADV_WIPEONFORK):
+            with contextlib.suppress(OSError):
+                memory.madvise(advice)
+        return self._ffi.from_dlpack(np.frombuffer(memory, np.uint8))
+
+    def synchronize(self) -> None:
+        pass

@@ -1,0 +1,77 @@
+"""Draws detections on a picture."""
+
+import colorsys
+import contextlib
+import functools
+from collections.abc import Sequence
+
+import numpy as np
+from PIL import Image, ImageDraw, ImageFont
+
+from tvm_mrcnn.runtime.masks import BoxMask
+
+Colour = tuple[int, int, int]
+Font = ImageFont.FreeTypeFont | ImageFont.ImageFont
+Rectangle = tuple[float, float, float, float]
+
+_OPACITY = 110  # of 255
+# Pillow's own font has little beyond ASCII. These are tried, where installed, for names in other scripts.
+_FALLBACK_FONTS = ("DejaVuSans.ttf", "NotoSans-Regular.ttf", "NotoSansCJK-Regular.ttc", "DroidSansFallbackFull.ttf")
+
+
+def colour(index: int) -> Colour:
+    """Hues a golden angle apart, so that any run of indices is spread around the wheel."""
+    saturation, value = ((0.85, 1.0), (0.6, 1.0), (0.95, 0.75))[index // 5 % 3]
+    red, green, blue = colorsys.hsv_to_rgb((0.55 + index * 0.381966) % 1, saturation, value)
+    return round(255 * red), round(255 * green), round(255 * blue)
+
+
+def draw(pixels: np.ndarray, xyxy: np.ndarray, labels: Sequence[str], masks: Sequence[BoxMask] | None) -> Image.Image:
+    """Earlier detections are drawn over later ones, and labels over everything."""
+    image = Image.fromarray(np.ascontiguousarray(pixels))
+    for index, mask in reversed(list(enumerate(masks or ()))):
+        if mask.width and mask.height:
+            image.paste(colour(index), mask.origin, Image.fromarray(mask.mask * np.uint8(_OPACITY)))
+    pen, scale = ImageDraw.Draw(image), (image.width * image.height) ** 0.5
+    boxes = [(min(x1, x2), min(y1, y2), max(x1, x2), max(y1, y2)) for x1, y1, x2, y2 in xyxy.tolist()]
+    for index, box in reversed(list(enumerate(boxes))):
+        pen.rectangle(box, outline=colour(index), width=max(1, round(scale / 350)))
+    _draw_labels(pen, image.size, boxes, labels, size=max(11, round(scale / 45)))
+    return image
+
+
+def _draw_labels(
+    pen: ImageDraw.ImageDraw, bounds: tuple[int, int], boxes: Sequence[Rectangle], labels: Sequence[str], size: int
+) -> None:
+    texts = [" ".join(label.split()) for label in labels]
+    fonts = [_font(size, frozenset(letter for letter in text if not letter.isascii())) for text in texts]
+    margin, places = size // 5, list[Rectangle]()
+    for box, text, font in zip(boxes, texts, fonts, strict=True):
+        places.append(_place(box, font.getlength(text) + 2 * margin, size + 2 * margin, bounds, places))
+    for index, place in reversed(list(enumerate(places))):
+        red, green, blue = fill = colour(index)
+        ink = "black" if 0.299 * red + 0.587 * green + 0.114 * blue > 125 else "white"
+        pen.rectangle(place, fill=fill)
+        pen.text((place[0] + margin, place[1] + margin // 2), texts[index], fill=ink, font=fonts[index])
+
+
+def _place(box: Rectangle, width: float, height: float, bounds: tuple[int, int], taken: list[Rectangle]) -> Rectangle:
+    """The first free spot along the box's edges, kept inside the picture; above the box if none is free."""
+    x = max(0, min(box[0], bounds[0] - width))
+    tops = (box[1] - height, box[1], box[1] + height, box[3] - height, box[3])
+    spots = [(x, y, x + width, y + height) for y in (max(0, min(top, bounds[1] - height)) for top in tops)]
+    for spot in spots:
+        if not any(spot[0] < x2 and x1 < spot[2] and spot[1] < y2 and y1 < spot[3] for x1, y1, x2, y2 in taken):
+            return spot
+    return spots[0]
+
+
+@functools.lru_cache(maxsize=64)
+def _font(size: int, letters: frozenset[str]) -> Font:
+    for name in _FALLBACK_FONTS if letters else ():
+        with contextlib.suppress(OSError):
+            font = ImageFont.truetype(name, size)
+            missing = bytes(font.getmask("\uffff"))
+            if all(bytes(font.getmask(letter)) != missing for letter in letters):
+                return font
+    return ImageFont.load_default(size)

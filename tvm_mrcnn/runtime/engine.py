@@ -1,0 +1,200 @@
+"""A loaded artifact: arrays in, arrays out. docs/artifact-format.md describes the program that it calls."""
+
+import mmap
+import numbers
+import os
+import threading
+import time
+import weakref
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, NamedTuple, TypeVar
+
+import numpy as np
+
+from tvm_mrcnn.artifact import LIBRARY, WEIGHTS, Manifest
+from tvm_mrcnn.errors import ArtifactError, Error, InputError
+from tvm_mrcnn.runtime import host, libraries
+from tvm_mrcnn.runtime.checks import check_artifact
+from tvm_mrcnn.runtime.devices import Tensor, open_device
+from tvm_mrcnn.runtime.worker import Worker
+
+_T = TypeVar("_T")
+
+
+class CallTime(NamedTuple):
+    seconds: float
+    rows: int  # the first dimension of the call's last argument
+
+
+class Engine:
+    """Safe to call from any thread, and in the child of a fork. Calls run one at a time."""
+
+    def __init__(self, folder: str | os.PathLike[str], threads: int | None = None, device: int = 0) -> None:
+        self.folder = Path(folder).expanduser().absolute()
+        self.threads = host.default_threads() if threads is None else _whole_number("threads", threads, least=1)
+        self.threads_given = threads is not None
+        self.device = _whole_number("device", device, least=0)
+        self._program: _Program | None = _load_whole(self.folder, self.device)
+        self.manifest: Manifest = self._program.manifest
+        self._lock = threading.Lock()
+        self._worker: Worker | None = None
+        self._stop_worker: Callable[[], object] = lambda: None
+        _engines.add(self)
+
+    def run(
+        self, picture: np.ndarray, score_threshold: float | None = None, max_detections: int | None = None
+    ) -> tuple[np.ndarray, ...]:
+        """The results of `main` for a uint8 picture (H, W, channels). The limits default to the artifact's."""
+        limits = self._limits(score_threshold, max_detections)
+        return self._on_worker(lambda program: program.run(picture, *limits))
+
+    def profile(
+        self, picture: np.ndarray, score_threshold: float | None = None, max_detections: int | None = None
+    ) -> list[CallTime]:
+        """Run once, and time each entry of `manifest.calls`."""
+        limits = self._limits(score_threshold, max_detections)
+        return self._on_worker(lambda program: program.profile(picture, *limits))
+
+    def close(self) -> None:
+        """Wait for the calls under way, then free the threads, the workspace, the weights and the library."""
+        with self._lock:
+            self._program = None
+        self._stop_worker()
+
+    def _limits(self, score_threshold: float | None, max_detections: int | None) -> tuple[float, int]:
+        config = self.manifest.config
+        threshold = config["score_threshold"] if score_threshold is None else score_threshold
+        if not isinstance(threshold, numbers.Real) or not 0 <= float(threshold) <= 1:
+            raise InputError(f"The score threshold must be a number from 0 to 1, not {threshold!r}.")
+        most = config["max_detections"] if max_detections is None else max_detections
+        # The workspace grows with this limit, and no picture has more detections than candidates.
+        candidates = config["rpn_post_nms_top_n"] * len(self.manifest.class_names)
+        return float(threshold), min(_whole_number("max_detections", most, least=1), candidates)
+
+    def _on_worker(self, job: "Callable[[_Program], _T]") -> _T:
+        with self._lock:
+            if (program := self._program) is None:
+                raise Error(f"The model from {self.folder} has been closed. Load it again.")
+            if self._worker is None:  # started on first use, so a server that loads and then forks has no threads yet
+                self._worker = Worker(self.threads)
+                self._stop_worker = weakref.finalize(self, self._worker.stop)
+            future = self._worker.submit(lambda: job(program))
+        try:
+            return future.result()
+        finally:
+            future.cancel()  # after Ctrl-C, a call that has not begun never does
+
+    def _after_fork(self) -> None:
+        self._lock, self._worker = threading.Lock(), None
+        if self._program is not None:
+            self._program.forget_vm()
+
+
+_engines: "weakref.WeakSet[Engine]" = weakref.WeakSet()
+
+
+def _after_fork() -> None:
+    for engine in _engines:
+        engine._after_fork()
+
+
+os.register_at_fork(after_in_child=_after_fork)
+
+
+class _Program:
+    """The library, the weights, the VM and its workspace. For one thread at a time."""
+
+    def __init__(self, folder: Path, device: int) -> None:
+        self.manifest = Manifest.read(folder)
+        check_artifact(folder, self.manifest)
+        self._folder = folder
+        self._ffi = libraries.load_runtime()
+        self._device = open_device(self.manifest, device)
+        self._library = libraries.load_model(folder / LIBRARY)
+        self._weights = [self._device.weight(array) for array in _mapped_weights(folder / WEIGHTS, self.manifest)]
+        self._vm = self._new_vm()
+        self._workspace: Tensor | None = None
+
+    def forget_vm(self) -> None:
+        """A fork can catch the VM in the middle of a call."""
+        self._vm = None
+
+    def run(self, picture: np.ndarray, score_threshold: float, max_detections: int) -> tuple[np.ndarray, ...]:
+        results = self._main(None, picture, score_threshold, max_detections)
+        return tuple(self._device.download(tensor) for tensor in results)
+
+    def profile(self, picture: np.ndarray, score_threshold: float, max_detections: int) -> list[CallTime]:
+        kernels = [call["kernel"] for call in self.manifest.calls]
+        times: list[CallTime] = []
+        started = 0.0
+
+        def instrument(_function: Any, name: str, before: bool, _result: Any, *arguments: Any) -> int:
+            nonlocal started
+            if len(times) < len(kernels) and name == kernels[len(times)]:
+                self._device.synchronize()
+                if before:
+                    started = time.perf_counter()
+                else:
+                    seconds, shape = time.perf_counter() - started, getattr(arguments[-1], "shape", ())
+                    times.append(CallTime(seconds, int(shape[0]) if len(shape) else 1))
+            return 0  # 1 would skip the call
+
+        vm = self._new_vm()  # an instrument cannot be taken off again
+        vm["set_instrument"](instrument)
+        self._main(vm, picture, score_threshold, max_detections)
+        if len(times) < len(kernels):
+            raise ArtifactError(f"{self._folder} never called {kernels[len(times)]}, which it lists. Recompile it.")
+        return times
+
+    def _new_vm(self) -> Any:
+        vm = self._library["vm_load_executable"]()
+        vm["vm_initialization"](*self._device.vm_arguments)
+        return vm
+
+    def _main(self, vm: Any, picture: np.ndarray, score_threshold: float, max_detections: int) -> Any:
+        if self._vm is None:
+            self._vm = self._new_vm()
+        inputs = (
+            self._device.upload(picture),
+            self._device.upload(np.array([score_threshold], np.float32)),
+            self._ffi.Shape([max_detections]),
+        )
+        (size,) = self._vm["workspace_size"](*inputs)
+        if self._workspace is None or self._workspace.shape[0] < size:
+            self._workspace = None  # first, so that the two never add up
+            self._workspace = self._device.workspace(size)
+        return (self._vm if vm is None else vm)["main"](*inputs, self._workspace, *self._weights)
+
+
+def _load_whole(folder: Path, device: int) -> _Program:
+    """Load again if a compile swapped the folder meanwhile, so that the files of two artifacts are never mixed."""
+    while True:
+        before = _identity(folder)
+        try:
+            program = _Program(folder, device)
+        except (ArtifactError, OSError):
+            if _identity(folder) == before:
+                raise
+        else:
+            if _identity(folder) == before:
+                return program
+
+
+def _identity(folder: Path) -> int | None:
+    return folder.stat().st_ino if folder.exists() else None
+
+
+def _mapped_weights(path: Path, manifest: Manifest) -> list[np.ndarray]:
+    if not manifest.weights:
+        return []
+    with path.open("rb") as file:
+        # DLPack takes no read-only array. Nothing writes to these pages, so processes still share them.
+        memory = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY)
+    return [np.ndarray(weight["shape"], weight["dtype"], memory, weight["offset"]) for weight in manifest.weights]
+
+
+def _whole_number(name: str, value: Any, least: int) -> int:
+    if isinstance(value, bool) or not isinstance(value, numbers.Integral) or int(value) < least:
+        raise InputError(f"{name} must be a whole number of at least {least}, not {value!r}.")
+    return int(value)

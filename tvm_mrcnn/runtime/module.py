@@ -1,0 +1,160 @@
+"""A compiled model, as programs use it."""
+
+import functools
+import os
+from collections.abc import Callable, Iterable
+from pathlib import Path
+from typing import Any, overload
+
+import numpy as np
+from PIL import Image
+
+from tvm_mrcnn.errors import ArtifactError, InputError
+from tvm_mrcnn.runtime.detections import Detections
+from tvm_mrcnn.runtime.engine import Engine
+from tvm_mrcnn.runtime.masks import split_masks
+from tvm_mrcnn.runtime.pictures import Picture, read_picture
+
+
+class Module:
+    """Call it with pictures. It is safe to share between threads, survives a fork, and pickles as its path."""
+
+    def __init__(self, engine: Engine) -> None:
+        """Use `Module.load`."""
+        if not isinstance(engine, Engine):
+            raise InputError("Load an artifact with Module.load(path).")
+        self._engine = engine
+        self._names = np.array(engine.manifest.class_names, np.str_)
+        self._first_id: int = engine.manifest.config["first_class_id"]
+
+    @classmethod
+    def load(cls, path: str | os.PathLike[str], threads: int | None = None, device: int = 0) -> "Module":
+        """Load the artifact in the folder `path`. `threads` defaults to the CPUs that this process may use."""
+        return cls(Engine(path, threads, device))
+
+    @property
+    def path(self) -> Path:
+        return self._engine.folder
+
+    @property
+    def threads(self) -> int:
+        return self._engine.threads
+
+    @property
+    def channels(self) -> int:
+        """Of the pictures that the model takes."""
+        return self._engine.manifest.channels
+
+    @property
+    def has_masks(self) -> bool:
+        return self._engine.manifest.has_masks
+
+    @property
+    def class_names(self) -> dict[int, str]:
+        """The name of each `class_id`."""
+        return dict(enumerate(self._engine.manifest.class_names, self._first_id))
+
+    @overload
+    def __call__(
+        self,
+        pictures: Picture,
+        *,
+        score_threshold: float | None = None,
+        max_detections: int | None = None,
+        bgr: bool = False,
+    ) -> Detections: ...
+
+    @overload
+    def __call__(
+        self,
+        pictures: Iterable[Any],
+        *,
+        score_threshold: float | None = None,
+        max_detections: int | None = None,
+        bgr: bool = False,
+        padding_mask: Any = None,
+    ) -> list[Any]: ...
+
+    def __call__(
+        self,
+        pictures: Any,
+        *,
+        score_threshold: float | None = None,
+        max_detections: int | None = None,
+        bgr: bool = False,
+        padding_mask: Any = None,
+    ) -> Any:
+        """The detections in a picture, or a list of them for a batch: a list, or an array (N, H, W, C).
+
+        Batches nest, so a list of clips gives a list of lists. Each picture gets the result that it has alone.
+        `score_threshold` and `max_detections` replace the artifact's for this call. `bgr` says that arrays have
+        OpenCV's channel order. `padding_mask` (N, H, W) is true where a batch was padded, on the right and below.
+        """
+
+        def detect(picture: Picture) -> Detections:
+            pixels = read_picture(picture, self.channels, bgr=bgr)
+            return self._detections(pixels.shape[:2], *self._engine.run(pixels, score_threshold, max_detections))
+
+        if padding_mask is None:
+            return _each(detect, pictures)
+        batch, padding = np.asarray(pictures), np.asarray(padding_mask)
+        if padding.ndim < 2 or padding.shape not in (batch.shape[:-1], batch.shape):
+            raise InputError(
+                f"A batch (N, H, W, {self.channels}) takes a padding_mask (N, H, W), "
+                f"and these are {batch.shape} and {padding.shape}."
+            )
+        if padding.size and padding.all():
+            raise InputError("padding_mask is true everywhere. It must be true on the padding, false on the pictures.")
+        return self._each_unpadded(detect, batch, padding.astype(np.bool_))
+
+    def close(self) -> None:
+        """Free the model's memory and threads now. Results stay valid."""
+        self._engine.close()
+
+    def __enter__(self) -> "Module":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # A default thread count is worked out again, since the other process may have other CPUs.
+        threads = self.threads if self._engine.threads_given else None
+        return functools.partial(type(self).load, threads=threads, device=self._engine.device), (str(self.path),)
+
+    def __repr__(self) -> str:
+        manifest = self._engine.manifest
+        return f"<Module {self.path}: {manifest.target.get('name')}, {manifest.precision}, {len(self._names)} classes>"
+
+    def _each_unpadded(self, detect: Callable[[Picture], Detections], batch: np.ndarray, padding: np.ndarray) -> Any:
+        if padding.ndim > 2:
+            return [self._each_unpadded(detect, *pair) for pair in zip(batch, padding, strict=True)]
+        height, width = np.count_nonzero(~padding[:, :1]), np.count_nonzero(~padding[:1])
+        if padding[:height, :width].any() or np.count_nonzero(~padding) != height * width:
+            raise InputError("padding_mask must be false on each picture, and true only to its right and below it.")
+        if height:
+            return detect(batch[:height, :width])
+        # The frames that fill up a short clip.
+        nothing = [np.empty((0, 4), np.float32), np.empty(0, np.float32), np.empty(0, np.int64)]
+        return self._detections((0, 0), *nothing, *[np.empty(0)] * (3 if self.has_masks else 0))
+
+    def _detections(
+        self, shape: tuple[int, ...], boxes: np.ndarray, scores: np.ndarray, ids: np.ndarray, *masks: np.ndarray
+    ) -> Detections:
+        rows = ids - self._first_id
+        if len(rows) and not 0 <= rows.min() <= rows.max() < len(self._names):
+            raise ArtifactError(f"The manifest of {self.path} names too few classes. Recompile the model.")
+        box_masks = split_masks(*masks) if masks else None
+        inclusive = self._engine.manifest.config["inclusive_boxes"]
+        return Detections(boxes, scores, ids, self._names[rows], (shape[0], shape[1]), box_masks, inclusive)
+
+
+def _each(detect: Callable[[Picture], Detections], pictures: Any) -> Any:
+    if isinstance(pictures, str | bytes | bytearray | memoryview | Image.Image) or hasattr(pictures, "read"):
+        return detect(pictures)
+    if hasattr(pictures, "__array__"):
+        pictures = np.asarray(pictures)
+        # An array of paths or of arrays, as a data frame's column gives, is a batch too.
+        if pictures.ndim <= 3 and not (pictures.ndim and pictures.dtype.kind in "OU"):
+            return detect(pictures)
+    return [_each(detect, item) for item in pictures] if isinstance(pictures, Iterable) else detect(pictures)
