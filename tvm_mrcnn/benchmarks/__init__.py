@@ -1,0 +1,1 @@
+"""The measurements behind `bench`. docs/bench.md gives the method. Nothing here is public."""
