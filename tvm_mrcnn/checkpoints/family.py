@@ -1,5 +1,6 @@
 """What a checkpoint family contributes."""
 
+import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -7,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from tvm_mrcnn.checkpoints.architecture import Architecture
 from tvm_mrcnn.checkpoints.keymap import KeyMap
 from tvm_mrcnn.checkpoints.layers import Layers
 from tvm_mrcnn.checkpoints.settings import Settings
@@ -23,8 +25,6 @@ class Family:
     conventions: Mapping[str, Any]  # where it departs from ModelConfig's defaults
     read_settings: Callable[[Settings, Layers, Checkpoint, Path | None], None]
     level_anchors: Callable[[Sequence[float], Sequence[float], int], np.ndarray]  # of sizes, ratios and a stride
-    # Anchors that a checkpoint or its config fixes in a way that the settings cannot express.
-    own_anchors: Callable[[Checkpoint, Settings], np.ndarray | None] = lambda checkpoint, settings: None
 
     def anchors(self, config: ModelConfig, strides: Sequence[int]) -> np.ndarray:
         levels = zip(config.anchor_sizes, strides, strict=True)
@@ -39,3 +39,38 @@ def centred(widths: np.ndarray, heights: np.ndarray) -> np.ndarray:
 def level_bounds(strides: Sequence[int], side_at_16: float, epsilon: float) -> list[float]:
     """The sides from which `floor(4 + log2(side / side_at_16 + epsilon))` picks each level but the first."""
     return [side_at_16 * (stride / 16 - epsilon) for stride in strides[1:]]
+
+
+def first_pyramid_stage(state: Mapping[str, np.ndarray], stage_key: str, level_key: str) -> int:
+    """For a pyramid that numbers its own inputs from 0. The patterns capture a stage, from 1, and such a number."""
+    names = Architecture(state)
+    stages = names.count(stage_key) - 1
+    return max(0, stages - (names.count(level_key) or stages))
+
+
+def assume_from_shapes(settings: Settings, layers: Layers) -> None:
+    """The defaults that follow from the weights, in every family."""
+    settings.assume(
+        anchor_sizes=[8 * stride for stride in layers.architecture.strides], box_pool_size=_box_pool_size(layers)
+    )
+    # An offset branch has 27 rows for each deformable group in DCNv2, and 18 in v1.
+    branches = sorted(layer for layer in layers.architecture.layers if layer.endswith(".offset"))
+    if branches and layers.shape(branches[0]):
+        settings.assume(deform_modulated=layers.shape(branches[0])[0] % 27 == 0)
+
+
+def is_resnext(layers: Layers) -> bool:
+    first, second = layers.shape("stage0.0.conv1"), layers.shape("stage0.0.conv2")
+    return len(first) == len(second) == 4 and second[1] < first[0]
+
+
+def _box_pool_size(layers: Layers) -> int:
+    """The side that fits the first fully connected layer. Where none does, the shape check will say so."""
+    convolutions = layers.architecture.series("box.conv")
+    before = layers.shape(convolutions[-1] if convolutions else f"fpn.output{layers.architecture.pyramid[0]}")
+    fc = layers.shape("box.fc0")
+    if not before or len(fc) != 2 or 0 in before + fc:
+        return 7
+    channels = before[0]
+    size = math.isqrt(fc[1] // channels)
+    return size if channels * size * size == fc[1] else 7

@@ -9,9 +9,9 @@ from typing import Any
 
 import numpy as np
 
-from tvm_mrcnn.checkpoints import containers, native, published, torchvision
+from tvm_mrcnn.checkpoints import containers, detectron2, maskrcnn_benchmark, mmdet, native, published, torchvision
 from tvm_mrcnn.checkpoints.class_names import ClassNames, default_names, given_names
-from tvm_mrcnn.checkpoints.family import Family
+from tvm_mrcnn.checkpoints.family import Family, assume_from_shapes
 from tvm_mrcnn.checkpoints.layers import Layers, order_classes
 from tvm_mrcnn.checkpoints.messages import listed
 from tvm_mrcnn.checkpoints.settings import Settings
@@ -21,7 +21,7 @@ from tvm_mrcnn.config import ModelConfig
 from tvm_mrcnn.errors import CheckpointError
 from tvm_mrcnn.spec import ModelSpec
 
-_FAMILIES = (torchvision.FAMILY,)
+_FAMILIES = (torchvision.FAMILY, maskrcnn_benchmark.FAMILY, mmdet.FAMILY, detectron2.FAMILY)
 _NO_OVERRIDES: Mapping[str, Any] = MappingProxyType({})
 
 
@@ -89,20 +89,23 @@ def _converted(
     family = _recognised(checkpoint.state)
     state = {key: array for key, array in checkpoint.state.items() if not re.fullmatch(family.other_keys, key)}
     layers, settings = Layers(state, family.keys(state)), Settings(family.conventions, overrides)
+    assume_from_shapes(settings, layers)
     # The config comes first: it names an unsupported part better than a list of surplus keys does.
     family.read_settings(settings, layers, checkpoint, config_file)
     layers.check_keys(family.name, settings.required_layers)
     layers.check_values()
-    if layers.shape("stem")[1:2] != (3,):
-        settings.assume(channel_order="rgb")
+    if layers.shape("stem")[1:2] != (3,):  # there is no red and blue to swap: channels pass as they are given
+        settings.read("channel_order", lambda: "rgb")
+    if not layers.architecture.bottleneck:  # a basic block has no 1x1 convolution
+        settings.read("stride_in_1x1", lambda: False)
 
     config = settings.config
     weights = layers.folded(config.bn_eps)
     check_shapes(weights, config, layers.origin, background=int(family.background_first))
     check_settings(weights, config)
     order_classes(weights, family.background_first)
-    anchors = family.own_anchors(checkpoint, settings)
-    weights[ANCHORS] = family.anchors(config, layers.architecture.strides) if anchors is None else anchors
+    anchors = family.anchors(config, layers.architecture.strides) if settings.anchors is None else settings.anchors
+    weights[ANCHORS] = (anchors + np.reshape(settings.anchor_centres, (-1, 1, 1))).astype(np.float32)
 
     names = _class_names(class_names, settings, len(weights["box.scores.bias"]) - 1)
     assumed = (*checkpoint.notes, *settings.notes, *settings.assumed(layers.architecture.has_masks))

@@ -85,8 +85,9 @@ class _Tensor(Stored):
         storage, offset, shape, strides = self.layout
         dtype = element_type(storage.type_name)
         steps = [stride * dtype.itemsize for stride in strides]
-        # This constructor checks the view against the size of the buffer.
-        view = np.ndarray(shape, dtype, storage.content(storage.key), offset * dtype.itemsize, steps)
+        # This constructor checks the view against the size of the buffer, unless that is empty.
+        content = storage.content(storage.key) or b"\0"
+        view = np.ndarray(shape, dtype, content, offset * dtype.itemsize, steps)
         return decoded(view, storage.type_name)
 
 
@@ -144,6 +145,8 @@ _REBUILDERS: dict[str, Callable[..., Any]] = {
     "torch._utils._rebuild_tensor_v2": _Tensor,
     "torch._utils._rebuild_parameter": lambda tensor, *unused: tensor,
     "torch._utils._rebuild_parameter_with_state": lambda tensor, *unused: tensor,
+    "torch._utils._rebuild_device_tensor_from_numpy": lambda array, *unused: array,
+    "torch._utils._rebuild_device_tensor_from_cpu_tensor": lambda tensor, *unused: tensor,
     "torch._tensor._rebuild_from_type_v2": lambda rebuild, kind, args, state: rebuild(*args),
     "numpy.dtype": _Dtype,
     "numpy.core.multiarray._reconstruct": _Array,
@@ -170,6 +173,8 @@ class _Unpickler(pickle.Unpickler):
             return identity[1]
         if self.open_storage is None:
             raise pickle.UnpicklingError("it refers to tensors that are kept elsewhere")
+        if any(identity[5:]):
+            raise pickle.UnpicklingError("it has views of storages, which PyTorch wrote before 0.4")
         return self.open_storage(_TORCH_TYPES[identity[1].origin.rpartition(".")[2]], identity[2])
 
 

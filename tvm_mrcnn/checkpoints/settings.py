@@ -1,9 +1,13 @@
 """Gathers a ModelConfig from the user's overrides, a config file and defaults, and knows what nobody stated."""
 
+import functools
 import json
 from collections.abc import Callable, Mapping
 from typing import Any
 
+import numpy as np
+
+from tvm_mrcnn.checkpoints.configs.values import Section, UnreadableError
 from tvm_mrcnn.config import ModelConfig
 from tvm_mrcnn.errors import CheckpointError, InputError
 
@@ -19,10 +23,6 @@ _TOPICS = {
 }
 
 
-class UnreadableError(CheckpointError):
-    """A config's value is computed by code, which is never run."""
-
-
 class Settings:
     """What a family has found out about a model so far."""
 
@@ -33,6 +33,8 @@ class Settings:
         self._stated = set(overrides)
         self.class_names: tuple[str, ...] | None = None
         self.required_layers: set[str] = set()  # canonical layers that the weights must have
+        self.anchors: np.ndarray | None = None  # those that the checkpoint stores
+        self.anchor_centres: list[float] = [0.0]  # in pixels from where the family puts them; one, or one per level
         self.notes: list[str] = []
         self.warnings: list[str] = []
 
@@ -47,7 +49,7 @@ class Settings:
         """Sets defaults."""
         self._config = self._config.replace({k: v for k, v in values.items() if not self.is_stated(k)})
 
-    def read(self, name: str, value: Callable[[], Any], stated: bool = True) -> None:
+    def read(self, name: str, value: Callable[[], Any]) -> None:
         """Sets a field from a file. `value` is not called if the field is overridden; None leaves the default."""
         if name in self.overrides:
             return
@@ -55,13 +57,18 @@ class Settings:
             found = value()
             if found is not None:
                 self._config = self._config.replace({name: found})
-                self._stated |= {name} if stated else set()
+                self._stated.add(name)
         except UnreadableError as error:
             raise CheckpointError(f"{error} Or give the value with --set {name}=VALUE.") from error
         except (InputError, TypeError, ValueError, LookupError, ArithmeticError) as error:
             raise CheckpointError(
                 f"The config gives no usable {name}: {str(error).rstrip('.')}. Correct it, or use --set {name}=VALUE."
             ) from error
+
+    def copy_from(self, section: Section, **keys: str) -> None:
+        """Sets each field to the value under its key. Other spellings of a key follow it, after spaces."""
+        for name, key in keys.items():
+            self.read(name, functools.partial(section.first, *key.split()))
 
     def assumed(self, has_masks: bool) -> list[str]:
         """A sentence per topic on which defaults were taken."""

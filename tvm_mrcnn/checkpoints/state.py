@@ -8,16 +8,12 @@ from typing import Any
 import numpy as np
 
 from tvm_mrcnn.checkpoints.messages import listed
-from tvm_mrcnn.checkpoints.pickles import Stored
+from tvm_mrcnn.checkpoints.pickles import Inert, Stored
 from tvm_mrcnn.errors import CheckpointError
 
 # What DataParallel, torch.compile, FSDP and activation checkpointing put into a key, at any depth.
 _WRAPPERS = {"module", "_orig_mod", "_fsdp_wrapped_module", "_checkpoint_wrapped_module"}
 _AVERAGED = re.compile(r"(?<![a-z])(ema|swa|averaged?)(?![a-z])|(?<=[a-z])(EMA|Ema)")
-# Counters of averaging, and mmcv's second copy of every weight, which it keeps under a flattened name.
-_AVERAGING_KEY = re.compile(r"(.*\.)?n_averaged|ema_\w+")
-# The second sets of mmengine and Lightning: both save the averaged weights as `state_dict` and the raw ones here.
-_RAW_COPIES = ("ema_state_dict", "current_model_state")
 _DEEPEST_NESTING = 4
 
 
@@ -33,12 +29,18 @@ class Checkpoint:
 def find_checkpoint(content: Any, label: str) -> Checkpoint:
     """The weights in a container's content. `label` names the file in errors."""
     sets = dict(_weight_sets(content, (), set()))
+    if not sets and any(map(_is_module, [content, *(content.values() if isinstance(content, Mapping) else ())])):
+        raise CheckpointError(
+            f"{label} holds a whole pickled model, whose layers are code. "
+            "Save its weights with torch.save(model.state_dict(), FILE)."
+        )
     if not sets:
         raise CheckpointError(f"{label} holds no Mask R-CNN: no weight's name contains 'backbone.'.{_sample(content)}")
-    chosen, notes = _choose(sets, label)
-    if any(key.startswith("ema_") for key in sets[chosen]):
+    chosen, notes = _choose(sets, _raw_copies(content), label)
+    if any(key.startswith("ema_backbone_") for key in sets[chosen]):  # mmcv's copies, under flattened names
         notes = ("Took the weights under their plain names, which the framework evaluates, not the ema_* buffers.",)
-    state = {key: _array(value) for key, value in sets[chosen].items() if not _AVERAGING_KEY.fullmatch(key)}
+    # What averaging keeps beside the model, such as its counters, is no part of it.
+    state = {key: _array(value) for key, value in sets[chosen].items() if not _AVERAGED.search(key.partition(".")[0])}
     meta = content.get("meta")
     return Checkpoint(state, meta if isinstance(meta, Mapping) else {}, notes)
 
@@ -71,11 +73,18 @@ def _unwrapped(arrays: dict[str, Any]) -> dict[str, Any]:
     return {bare: arrays[key] for bare, key in origins.items()}
 
 
-def _choose(sets: dict[str, dict[str, Any]], label: str) -> tuple[str, tuple[str, ...]]:
+def _raw_copies(content: Mapping[Any, Any]) -> tuple[str, ...]:
+    """Where the raw weights are if `state_dict` holds the averaged ones, as Lightning and mmengine have it."""
+    ema = content.get("ema_state_dict")
+    by_mmengine = isinstance(ema, Mapping) and "state_dict" in content and ("steps" in ema or "meta" in content)
+    return ("current_model_state", "ema_state_dict") if by_mmengine else ("current_model_state",)
+
+
+def _choose(sets: dict[str, dict[str, Any]], raw_copies: tuple[str, ...], label: str) -> tuple[str, tuple[str, ...]]:
     """The name of the set that the framework evaluates with, and a sentence that says so."""
     if len(sets) == 1:
         return next(iter(sets)), ()
-    raw = [name for name in sets if name.partition(".")[0] in _RAW_COPIES]
+    raw = [name for name in sets if name.partition(".")[0] in raw_copies]
     averaged = [name for name in sets if name not in raw and _AVERAGED.search(name)]
     plain = [name for name in sets if name not in raw + averaged]
     if len(plain) != 1 or len(averaged) > 1:
@@ -88,9 +97,13 @@ def _choose(sets: dict[str, dict[str, Any]], label: str) -> tuple[str, tuple[str
         return plain[0], (f"Took the averaged (EMA) weights in {first}; {raw[0]!r} holds the raw ones.",)
     if averaged[0] == "ema_state":
         return plain[0], (f"Took the weights in {first}, which Detectron2 evaluates, not the EMA in 'ema_state'.",)
-    if any(key not in sets[averaged[0]] for key in sets[plain[0]] if not key.endswith("num_batches_tracked")):
+    if any(not key.endswith("num_batches_tracked") for key in sets[plain[0]].keys() - sets[averaged[0]].keys()):
         return plain[0], (f"Took the raw weights in {first}: the EMA in {averaged[0]!r} is not a whole model.",)
     return averaged[0], (f"Took the averaged (EMA) weights in {averaged[0]!r}, not the raw ones in {first}.",)
+
+
+def _is_module(value: Any) -> bool:
+    return isinstance(value, Inert) and isinstance(value.state, dict) and "_modules" in value.state
 
 
 def _is_array(value: Any) -> bool:

@@ -1,6 +1,5 @@
 """torchvision's MaskRCNN and FasterRCNN, v1 and v2. They have no config: ModelConfig's defaults are theirs."""
 
-import math
 import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -8,7 +7,7 @@ from pathlib import Path
 import numpy as np
 
 from tvm_mrcnn.checkpoints.architecture import Architecture
-from tvm_mrcnn.checkpoints.family import Family, centred, level_bounds
+from tvm_mrcnn.checkpoints.family import Family, centred, first_pyramid_stage, level_bounds
 from tvm_mrcnn.checkpoints.keymap import KeyMap
 from tvm_mrcnn.checkpoints.layers import Layers
 from tvm_mrcnn.checkpoints.settings import Settings
@@ -20,9 +19,7 @@ _SMALL_VARIANCE = 1e-3
 
 
 def _keys(state: Mapping[str, np.ndarray]) -> KeyMap:
-    # The pyramid numbers its own inputs from 0, and the backbone ends with the last stage that it reads.
-    stages = Architecture(state).count(r"backbone\.body\.layer(\d+)\.") - 1
-    first = max(0, stages - (Architecture(state).count(r"backbone\.fpn\.(?:inner|layer)_blocks\.(\d+)\.") or stages))
+    first = first_pyramid_stage(state, r"backbone\.body\.layer(\d+)\.", r"backbone\.fpn\.\w+_blocks\.(\d+)\.")
     return KeyMap(
         ("backbone.body.conv1", "stem"),
         ("backbone.body.bn1", "stem.norm"),
@@ -68,13 +65,8 @@ def _box_head(state: Mapping[str, np.ndarray]) -> list[tuple[str, str]]:
 def _read_settings(settings: Settings, layers: Layers, checkpoint: Checkpoint, config: Path | None) -> None:
     if config is not None:
         raise CheckpointError(f"A torchvision checkpoint takes no config, so {config} cannot apply. Use --set instead.")
-    strides = layers.architecture.strides
-    settings.assume(
-        anchor_sizes=[8 * stride for stride in strides],
-        # Its epsilon is added to the level, after the logarithm.
-        roi_level_bounds=level_bounds(strides[:-1], 224 * 2**-1e-6, 0),
-        box_pool_size=_box_pool_size(layers),
-    )
+    # Its epsilon is added to the level, after the logarithm.
+    settings.assume(roi_level_bounds=level_bounds(layers.architecture.strides[:-1], 224 * 2**-1e-6, 0))
     first_fc = layers.origin("box.fc0").rpartition(".")[2]
     if first_fc == "fc6":
         settings.required_layers.add("box.fc1")
@@ -82,18 +74,6 @@ def _read_settings(settings: Settings, layers: Layers, checkpoint: Checkpoint, c
         settings.required_layers.update(f"box.conv{i}" for i in range(int(first_fc) - 1))
     if not settings.is_stated("bn_eps"):
         _warn_of_epsilon(settings, layers)
-
-
-def _box_pool_size(layers: Layers) -> int:
-    """The side that fits the first fully connected layer. Where none does, the shape check will say so."""
-    convolutions = layers.architecture.series("box.conv")
-    before = layers.shape(convolutions[-1] if convolutions else f"fpn.output{layers.architecture.pyramid[0]}")
-    fc = layers.shape("box.fc0")
-    if not before or len(fc) != 2 or 0 in before + fc:
-        return 7
-    channels = before[0]
-    size = math.isqrt(fc[1] // channels)
-    return size if channels * size * size == fc[1] else 7
 
 
 def _warn_of_epsilon(settings: Settings, layers: Layers) -> None:
