@@ -152,7 +152,8 @@ def _match(cost: np.ndarray, rows: list[int]) -> set[tuple[int, int]]:
     options = {row: np.flatnonzero(np.isfinite(cost[row])).tolist() for row in rows}
     owner: dict[int, int] = {}
     unpaired = set(rows)
-    for _, row, column in sorted((cost[row, column], row, column) for row in rows for column in options[row]):
+    closest_first = sorted((cost[row, column], row, column) for row in rows for column in options[row])
+    for _, row, column in closest_first:
         if row in unpaired and column not in owner:
             owner[column] = row
             unpaired.remove(row)

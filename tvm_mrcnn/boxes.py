@@ -80,7 +80,7 @@ def from_masks(masks: ArrayLike) -> np.ndarray:
         raise InputError(f"Masks have the shape (..., H, W), not {array.shape}.")
     if array.size == 0:
         return np.zeros((*array.shape[:-2], 4), np.float32)
-    spans = (array.any(axis=-2), array.any(axis=-1))
+    spans = [np.asarray(array.any(axis=axis)) for axis in (-2, -1)]
     starts = [span.argmax(axis=-1) for span in spans]
     ends = [(span.shape[-1] - span[..., ::-1].argmax(axis=-1)) * span.any(axis=-1) for span in spans]
     return np.stack([*starts, *ends], axis=-1).astype(np.float32)

@@ -136,8 +136,8 @@ class _Program:
                 if before:
                     started = time.perf_counter()
                 else:
-                    seconds, shape = time.perf_counter() - started, getattr(arguments[-1], "shape", ())
-                    times.append(CallTime(seconds, int(shape[0]) if len(shape) else 1))
+                    seconds = time.perf_counter() - started
+                    times.append(CallTime(seconds, int(next(iter(getattr(arguments[-1], "shape", ())), 1))))
             return 0  # 1 would skip the call
 
         vm = self._new_vm()  # an instrument cannot be taken off again

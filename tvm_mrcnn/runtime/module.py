@@ -55,7 +55,7 @@ class Module:
         return dict(enumerate(self._engine.manifest.class_names, self._first_id))
 
     @overload
-    def __call__(
+    def __call__(  # type: ignore[overload-overlap]
         self,
         pictures: Picture,
         *,
@@ -135,7 +135,7 @@ class Module:
         if height:
             return detect(batch[:height, :width])
         # The frames that fill up a short clip.
-        nothing = [np.empty((0, 4), np.float32), np.empty(0, np.float32), np.empty(0, np.int64)]
+        nothing: list[np.ndarray] = [np.empty((0, 4), np.float32), np.empty(0, np.float32), np.empty(0, np.int64)]
         return self._detections((0, 0), *nothing, *[np.empty(0)] * (3 if self.has_masks else 0))
 
     def _detections(

@@ -1,0 +1,126 @@
+"""Reads a COCO annotation file, and ties its pictures to files."""
+
+import collections
+import dataclasses
+import json
+import os
+import unicodedata
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from tvm_mrcnn.errors import InputError
+from tvm_mrcnn.prediction.inputs import Source
+
+Id = int | str
+
+
+@dataclass(frozen=True)
+class PictureEntry:
+    id: Id
+    file_name: str
+    shape: tuple[int, int] | None
+
+
+class Annotations:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        content = read_json(path)
+        if not isinstance(content, dict) or not all(isinstance(content.get(k), list) for k in ("images", "categories")):
+            raise InputError(f"{path} is not a COCO annotation file, which has the lists 'images' and 'categories'.")
+        try:
+            # Keyed by text, since files mix 7 and "7".
+            self.pictures = {key(entry["id"]): _picture(entry) for entry in content["images"]}
+            self.categories = {whole(entry["id"]): str(entry["name"]) for entry in content["categories"]}
+            self.objects: list[dict[str, Any]] = list(content.get("annotations") or ())
+            self.labelled = {whole(entry["category_id"]) for entry in self.objects}
+        except (KeyError, TypeError, ValueError) as error:
+            raise InputError(f"{path} is not in COCO's format: an entry {describe(error)}.") from None
+        for name, unique in (("images", self.pictures), ("categories", self.categories)):
+            if len(unique) != len(content[name]):
+                raise InputError(f"Two {name} in {path} have the same id. Give each its own.")
+        self._by_name = collections.defaultdict(list)
+        for picture in self.pictures.values():
+            self._by_name[_parts(picture.file_name)[-1]].append(picture)
+
+    def find(self, path: str) -> PictureEntry | None:
+        """The entry whose `file_name` has the longest ending in common with `path`, if one does."""
+        parts = _parts(path)[::-1] or [""]
+
+        def fit(picture: PictureEntry) -> tuple[int, bool]:
+            own = _parts(picture.file_name)[::-1]
+            shared = sum(parts[:count] == own[:count] for count in range(1, len(own) + 1))
+            return shared, shared == len(own)
+
+        ranked = sorted(self._by_name.get(parts[0], ()), key=fit, reverse=True)
+        return ranked[0] if ranked and (len(ranked) == 1 or fit(ranked[0]) > fit(ranked[1])) else None
+
+    def identify(self, sources: Sequence[Source]) -> list[Source]:
+        """The sources with the ids, names and sizes that they have here."""
+        owners: dict[Id, Source] = {}
+        identified = []
+        for source in sources:
+            entry, problem = self.find(str(source.path.absolute())), source.problem
+            if entry is None:
+                problem = problem or f"{source.path} matches no single file_name in {self.path}."
+            elif not problem and (owner := owners.setdefault(entry.id, source)) is not source:
+                raise InputError(
+                    f"{owner.path} and {source.path} both match {entry.file_name} in {self.path}. Give one."
+                )
+            known = source if entry is None else Source(source.path, entry.id, entry.file_name, entry.shape)
+            identified.append(dataclasses.replace(known, problem=problem))
+        return identified
+
+    def sources(self, folder: Path) -> list[Source]:
+        """Every picture, at its `file_name` in `folder`; or failing that at an ending of it that is its alone."""
+        if not folder.is_dir():
+            raise InputError(f"{folder} is not a folder. Give the one that holds the pictures of {self.path}.")
+        sources = []
+        for entry in self.pictures.values():
+            parts = entry.file_name.replace("\\", "/").split("/")
+            endings = [folder.joinpath(*parts[start:]) for start in range(len(parts))]
+            paths = [folder / entry.file_name, *(path for path in endings if self.find(str(path)) is entry)]
+            path = next((path for path in paths if os.path.isfile(path)), paths[0])  # noqa: PTH113 (never raises)
+            sources.append(Source(path, entry.id, entry.file_name, entry.shape))
+        return sources
+
+
+def read_json(path: Path) -> Any:
+    try:
+        return json.loads(path.read_bytes())  # from bytes, it finds a byte order mark and UTF-16 by itself
+    except OSError as error:
+        raise InputError(f"{path} cannot be read ({error.strerror}).") from None
+    except UnicodeError:
+        raise InputError(f"{path} is not UTF-8 or UTF-16 text. Save it as UTF-8.") from None
+    except (ValueError, RecursionError) as error:
+        raise InputError(f"{path} is not valid JSON ({error}).") from None
+
+
+def whole(value: Any) -> int:
+    """7, 7.0 or "7" as an int."""
+    if isinstance(value, float) and not value.is_integer():
+        raise ValueError(f"{value} is not a whole number")
+    return int(value)
+
+
+def key(image_id: Any) -> str:
+    return image_id if isinstance(image_id, str) else str(whole(image_id))
+
+
+def describe(error: Exception) -> str:
+    return f"has no {error}" if isinstance(error, KeyError) else f"has a wrong value ({error})"
+
+
+def _picture(entry: dict[str, Any]) -> PictureEntry:
+    name = entry["file_name"]
+    if not isinstance(name, str) or not _parts(name):
+        raise ValueError(f"the file_name {name!r}")
+    shape = whole(entry.get("height") or 0), whole(entry.get("width") or 0)
+    image_id = entry["id"] if isinstance(entry["id"], str) else whole(entry["id"])
+    return PictureEntry(image_id, name, shape if min(shape) > 0 else None)
+
+
+def _parts(name: str) -> list[str]:
+    """Tools on Windows write backslashes, and those on macOS decompose accents."""
+    return [part for part in unicodedata.normalize("NFC", name).replace("\\", "/").split("/") if part not in ("", ".")]

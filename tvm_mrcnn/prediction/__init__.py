@@ -1,0 +1,1 @@
+"""What `predict` and `evaluate` share: finding inputs, running a model over them, and writing results."""
