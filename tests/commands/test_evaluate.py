@@ -1,4 +1,6 @@
+import io
 import json
+import sys
 import unicodedata
 from pathlib import Path
 
@@ -136,6 +138,21 @@ def test_annotations_as_labelling_tools_write_them(labels):
     del fourth["segmentation"], fifth["bbox"]
     labels["categories"].append({"id": 0, "name": "red"})
     assert both(scores(labels)) == (100, 100)
+
+
+def test_ids_as_text_break_ties_as_numbers_do(labels):
+    labels["annotations"][0]["bbox"][2] = 15
+    wanted = scores(labels)
+    for image in labels["images"]:
+        image["id"] = str(image["id"])
+    assert scores(labels) == wanted
+
+
+def test_names_that_the_locale_cannot_print(labels, monkeypatch):
+    labels["categories"][0]["name"] = "grün"
+    monkeypatch.setattr(sys, "stdout", io.TextIOWrapper(io.BytesIO(), "ascii", write_through=True))
+    scores(labels)
+    assert b"gr\\xfcn" in sys.stdout.buffer.getvalue()
 
 
 @pytest.mark.parametrize(

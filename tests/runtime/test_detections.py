@@ -128,7 +128,7 @@ def test_drawing_tints_the_mask_and_nothing_far_from_it():
 def test_drawing_copes_with_odd_masks_and_names():
     found = detections((1, 1), random_masks((1, 1), 9))
     renamed = Detections(
-        found.xyxy, found.confidence, found.class_id, np.array(["猫\nжук"] * 9), (1, 1), found.box_masks
+        found.xyxy, found.confidence, found.class_id, np.array(["猫\nжил"] * 9), (1, 1), found.box_masks
     )
     assert renamed.draw(np.zeros((1, 1), np.uint8)).size == (1, 1)
     assert len({drawing.colour(index) for index in range(100)}) == 100

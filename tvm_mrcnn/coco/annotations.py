@@ -5,15 +5,16 @@ import dataclasses
 import json
 import os
 import unicodedata
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from tvm_mrcnn.errors import InputError
 from tvm_mrcnn.prediction.inputs import Source
 
 Id = int | str
+_T = TypeVar("_T")
 
 
 @dataclass(frozen=True)
@@ -29,20 +30,28 @@ class Annotations:
         content = read_json(path)
         if not isinstance(content, dict) or not all(isinstance(content.get(k), list) for k in ("images", "categories")):
             raise InputError(f"{path} is not a COCO annotation file, which has the lists 'images' and 'categories'.")
-        try:
-            # Keyed by text, since files mix 7 and "7".
-            self.pictures = {key(entry["id"]): _picture(entry) for entry in content["images"]}
-            self.categories = {whole(entry["id"]): str(entry["name"]) for entry in content["categories"]}
-            self.objects: list[dict[str, Any]] = list(content.get("annotations") or ())
-            self.labelled = {whole(entry["category_id"]) for entry in self.objects}
-        except (KeyError, TypeError, ValueError) as error:
-            raise InputError(f"{path} is not in COCO's format: an entry {describe(error)}.") from None
+        # Keyed by text, since files mix 7 and "7".
+        self.pictures = {key(picture.id): picture for picture in self._read(content, "images", _picture)}
+        self.categories = dict(
+            self._read(content, "categories", lambda entry: (whole(entry["id"]), str(entry["name"])))
+        )
+        self.labelled = set(self._read(content, "annotations", lambda entry: whole(entry["category_id"])))
+        self.objects: list[dict[str, Any]] = content.get("annotations") or []
         for name, unique in (("images", self.pictures), ("categories", self.categories)):
             if len(unique) != len(content[name]):
                 raise InputError(f"Two {name} in {path} have the same id. Give each its own.")
         self._by_name = collections.defaultdict(list)
         for picture in self.pictures.values():
             self._by_name[_parts(picture.file_name)[-1]].append(picture)
+
+    def _read(self, content: dict[str, Any], section: str, read: Callable[[Any], _T]) -> list[_T]:
+        values: list[_T] = []
+        try:
+            for entry in content.get(section) or ():
+                values.append(read(entry))
+        except (KeyError, TypeError, ValueError) as error:
+            raise InputError(f"Entry {len(values) + 1} of '{section}' in {self.path} {describe(error)}.") from None
+        return values
 
     def find(self, path: str) -> PictureEntry | None:
         """The entry whose `file_name` has the longest ending in common with `path`, if one does."""

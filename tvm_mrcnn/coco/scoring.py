@@ -28,8 +28,8 @@ class Scorer:
         if not annotations.objects:
             raise InputError(f"{annotations.path} has no 'annotations' to score against.")
         # pycocotools wants ids of one type, and breaks ties between scores in their order.
-        ordered = sorted(annotations.pictures.values(), key=lambda picture: (isinstance(picture.id, str), picture.id))
-        self._numbers = {key(picture.id): number for number, picture in enumerate(ordered, 1)}
+        ordered = sorted(annotations.pictures, key=lambda name: (int(name) if name.isdecimal() else -1, name))
+        self._numbers = {name: number for number, name in enumerate(ordered, 1)}
         self._truth = []
         for number, entry in enumerate(annotations.objects, 1):
             try:

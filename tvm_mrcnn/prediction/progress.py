@@ -2,6 +2,7 @@
 
 import datetime
 import importlib.util
+import re
 import sys
 import time
 from typing import Any
@@ -10,11 +11,10 @@ _LOG_EVERY = 10.0  # seconds
 
 
 def printable(text: str) -> str:
-    """File and class names can hold control characters, and bytes that are no text."""
-    return "".join(
-        letter if letter.isprintable() or (letter.isspace() and letter > "\x9f") else ascii(letter)[1:-1]
-        for letter in text
-    )
+    """File and class names can hold control characters, bytes that are no text, and letters that the locale lacks."""
+    encoding = getattr(sys.stdout, "encoding", None) or "utf-8"
+    escaped = re.sub(r"[\x00-\x1f\x7f-\x9f]", lambda match: ascii(match[0])[1:-1], text)
+    return escaped.encode(encoding, "backslashreplace").decode(encoding)
 
 
 def say(text: str) -> None:

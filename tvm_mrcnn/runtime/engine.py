@@ -76,12 +76,17 @@ class Engine:
         with self._lock:
             if (program := self._program) is None:
                 raise Error(f"The model from {self.folder} has been closed. Load it again.")
-            if self._worker is None:  # started on first use, so a server that loads and then forks has no threads yet
+            # Started on first use, so a server that loads and then forks has no threads yet. It is stopped at exit,
+            # so that no kernel outlives its library, and a later exit handler that calls the model needs a new one.
+            if self._worker is None or (self._worker.stopped and threading.current_thread() is threading.main_thread()):
                 self._worker = Worker(self.threads)
                 self._stop_worker = weakref.finalize(self, self._worker.stop)
             future = self._worker.submit(lambda: job(program))
         try:
             return future.result()
+        except (RuntimeError, TypeError, ValueError) as error:  # how TVM's own checks arrive
+            cause = str(error).strip().rpartition("\n")[2]
+            raise Error(f"The model from {self.folder} failed ({cause}). Check it with `verify`.") from error
         finally:
             future.cancel()  # after Ctrl-C, a call that has not begun never does
 

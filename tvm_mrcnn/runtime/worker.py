@@ -27,6 +27,7 @@ class Worker:
         # Not an executor: those refuse work once the main thread has ended, though a service's threads live on.
         self._thread = threading.Thread(target=self._serve, name="tvm_mrcnn", daemon=True)
         self._thread.start()
+        self.stopped = False
         self.submit(lambda: _start_pool(threads)).result()
 
     def submit(self, job: Callable[[], _T]) -> "Future[_T]":
@@ -36,6 +37,7 @@ class Worker:
 
     def stop(self) -> None:
         """Finish the jobs that were submitted, and end the thread together with its pool."""
+        self.stopped = True
         if self._thread.is_alive():  # it is not in the child of a fork
             self._jobs.put(None)
             if threading.current_thread() is not self._thread:
