@@ -1,0 +1,1 @@
+"""Trains the bundled demo model. docs/demo-model.md has the commands."""
