@@ -3,6 +3,7 @@
 import colorsys
 import contextlib
 import functools
+import itertools
 from collections.abc import Sequence
 
 import numpy as np
@@ -43,16 +44,30 @@ def draw(pixels: np.ndarray, xyxy: np.ndarray, labels: Sequence[str], masks: Seq
 def _draw_labels(
     pen: ImageDraw.ImageDraw, bounds: tuple[int, int], boxes: Sequence[Rectangle], labels: Sequence[str], size: int
 ) -> None:
-    texts = [" ".join(label.split()) for label in labels]
-    fonts = [_font(size, frozenset(letter for letter in text if not letter.isascii())) for text in texts]
+    runs = [_runs(label, size) for label in labels]
     margin, places = size // 5, list[Rectangle]()
-    for box, text, font in zip(boxes, texts, fonts, strict=True):
-        places.append(_place(box, font.getlength(text) + 2 * margin, size + 2 * margin, bounds, places))
+    for box, label in zip(boxes, runs, strict=True):
+        width = sum(font.getlength(text) for text, font in label)
+        places.append(_place(box, width + 2 * margin, size + 2 * margin, bounds, places))
     for index, place in reversed(list(enumerate(places))):
         red, green, blue = fill = colour(index)
         ink = "black" if 0.299 * red + 0.587 * green + 0.114 * blue > 125 else "white"
         pen.rectangle(place, fill=fill)
-        pen.text((place[0] + margin, place[1] + margin // 2), texts[index], fill=ink, font=fonts[index])
+        x = place[0] + margin
+        for text, font in runs[index]:
+            pen.text((x, place[1] + size), text, fill=ink, font=font, anchor="ls")
+            x += font.getlength(text)
+
+
+def _runs(label: str, size: int) -> list[tuple[str, Font]]:
+    """The label in pieces that each have a font. One for Chinese may have no digits."""
+    text = " ".join(label.split())
+    if text.isascii():
+        return [(text, _font(size, None))]
+    if name := _font_for(frozenset(text)):
+        return [(text, _font(size, name))]
+    groups = itertools.groupby(text, lambda letter: _font_for(frozenset(letter)))
+    return [("".join(letters), _font(size, name)) for name, letters in groups]
 
 
 def _place(box: Rectangle, width: float, height: float, bounds: tuple[int, int], taken: list[Rectangle]) -> Rectangle:
@@ -66,12 +81,17 @@ def _place(box: Rectangle, width: float, height: float, bounds: tuple[int, int],
     return spots[0]
 
 
-@functools.lru_cache(maxsize=64)
-def _font(size: int, letters: frozenset[str]) -> Font:
-    for name in _FALLBACK_FONTS if letters else ():
+@functools.lru_cache(maxsize=1024)
+def _font_for(letters: frozenset[str]) -> str | None:
+    for name in _FALLBACK_FONTS:
         with contextlib.suppress(OSError):
-            font = ImageFont.truetype(name, size)
+            font = ImageFont.truetype(name, 16)
             missing = bytes(font.getmask("\uffff"))
-            if all(bytes(font.getmask(letter)) != missing for letter in letters):
-                return font
-    return ImageFont.load_default(size)
+            if all(bytes(font.getmask(letter)) != missing for letter in letters - {" "}):
+                return name
+    return None
+
+
+@functools.lru_cache(maxsize=32)
+def _font(size: int, name: str | None) -> Font:
+    return ImageFont.truetype(name, size) if name else ImageFont.load_default(size)

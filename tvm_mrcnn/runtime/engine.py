@@ -76,12 +76,14 @@ class Engine:
         with self._lock:
             if (program := self._program) is None:
                 raise Error(f"The model from {self.folder} has been closed. Load it again.")
-            # Started on first use, so a server that loads and then forks has no threads yet. It is stopped at exit,
-            # so that no kernel outlives its library, and a later exit handler that calls the model needs a new one.
-            if self._worker is None or (self._worker.stopped and threading.current_thread() is threading.main_thread()):
+            if self._worker is None:  # started on first use, so a server that loads and then forks has no threads yet
                 self._worker = Worker(self.threads)
                 self._stop_worker = weakref.finalize(self, self._worker.stop)
-            future = self._worker.submit(lambda: job(program))
+            # The worker is stopped at exit, since a kernel that is still running then aborts the process. From there
+            # on daemon threads wait for ever, and the main thread's exit handlers get a worker per call.
+            late = self._worker.stopped and threading.current_thread() is threading.main_thread()
+            worker = Worker(self.threads) if late else self._worker
+            future = worker.submit(lambda: job(program))
         try:
             return future.result()
         except (RuntimeError, TypeError, ValueError) as error:  # how TVM's own checks arrive
@@ -89,6 +91,8 @@ class Engine:
             raise Error(f"The model from {self.folder} failed ({cause}). Check it with `verify`.") from error
         finally:
             future.cancel()  # after Ctrl-C, a call that has not begun never does
+            if late:
+                worker.stop()
 
     def _after_fork(self) -> None:
         self._lock, self._worker = threading.Lock(), None
