@@ -38,7 +38,6 @@ class Remote:
                 stderr=self._log,
                 pass_fds=[theirs.fileno()],
                 env={**os.environ, **(environment or {})},
-                start_new_session=True,  # so that one signal also reaches the processes that it starts
             )
         try:
             self.call(factory, *arguments)
@@ -76,7 +75,8 @@ class Remote:
 
     def _signal(self, number: int) -> None:
         if self._process.returncode is None:  # once it is reaped, its id may be another's
-            with contextlib.suppress(ProcessLookupError):
+            os.kill(self.pid, number)
+            with contextlib.suppress(ProcessLookupError):  # it may not have its group yet
                 os.killpg(self.pid, number)
 
     def _cause_of_death(self) -> str:
@@ -96,6 +96,8 @@ def call_once(function: str, *arguments: Any, environment: Mapping[str, str] | N
 def _serve(descriptor: int) -> None:
     # A frozen process cannot notice that its parent is gone.
     ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, int(signal.SIGKILL))
+    # So that signals reach what it starts. A new session would also do that, but Linux would then ignore its niceness.
+    os.setpgrp()
     connection, held = Connection(descriptor), None
     while True:
         name, arguments = connection.recv()
