@@ -1,3 +1,4 @@
+import contextlib
 import json
 import os
 import signal
@@ -13,9 +14,9 @@ from PIL import Image
 from pycocotools import mask as rle
 from scripted_engine import ScriptedEngine, data_set, save, scene, scripted, write_artifact
 
-from tvm_mrcnn import predict
+from tvm_mrcnn import Module, predict
 from tvm_mrcnn.errors import Error
-from tvm_mrcnn.prediction import progress
+from tvm_mrcnn.prediction import inputs, pipeline, progress, writers
 
 
 @pytest.fixture(autouse=True)
@@ -249,6 +250,33 @@ def test_a_phones_video_is_turned_upright(turns):
     assert run(film("a.mp4", [np.rot90(scene(), -turns)], rotation=90 * turns), "--json", "out.json") == 0
     assert rows()[0]["segmentation"]["size"] == [60, 80]
     np.testing.assert_allclose(rows()[0]["bbox"], [4, 8, 24, 32], atol=1)
+
+
+def test_a_cut_off_video_is_reported(capsys):
+    data = Path(film("a.mkv", [scene()] * 60, codec="ffv1")).read_bytes()
+    Path("a.mkv").write_bytes(data[: len(data) // 2])
+    assert run("a.mkv", "--json", "out.json") == 1
+    assert "a.mkv is cut off" in capsys.readouterr().err
+    assert 10 < rows()[-1]["frame"] < 40
+
+
+def test_a_damaged_frame_does_not_end_the_video(capsys):
+    with av.open(film("a.mp4", [scene()] * 9)) as container:
+        packet = list(container.demux())[3]
+    with Path("a.mp4").open("r+b") as file:
+        file.seek(packet.pos)
+        file.write(b"\xff" * packet.size)
+    assert run("a.mp4", "--json", "out.json") == 1
+    assert "1 frame(s) could not be decoded" in capsys.readouterr().err
+    assert rows()[-1]["time"] == 0.8
+
+
+def test_a_killed_run_would_leave_valid_results():
+    source = inputs.Source(Path("a.png"), 0, "a.png")
+    with contextlib.closing(writers.CocoResults(Path("out.json"), None)) as writer:
+        for count in (3, 6):
+            writer.write(pipeline.Frame(source, scene()), Module.load("model")(scene()))
+            assert len(rows(next(Path().glob("out.json.*.partial")))) == count
 
 
 def test_memory_does_not_grow_with_a_videos_length():

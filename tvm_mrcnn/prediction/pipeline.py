@@ -78,7 +78,7 @@ def run(
                 progress.total += item.frames - lengths.get(item.source.path, 1)
                 if item.problem:
                     outcome.skipped.append(item.source)
-                    say(f"skipped{f' from frame {item.frames}' if item.frames else ''}: {item.problem}")
+                    say(f"{f'only {item.frames} frames read' if item.frames else 'skipped'}: {item.problem}")
         for pending in writes:
             pending.result()
         outcome.pictures, outcome.rate, outcome.interrupted = progress.done, progress.rate, stop.is_set()

@@ -13,6 +13,7 @@ from tvm_mrcnn.optional import require
 from tvm_mrcnn.runtime.pictures import check_size
 
 _TICK = Fraction(1, 60000)  # seconds; whole frames at 24, 25, 29.97, 30 and 60 a second
+_BT601 = 6
 
 
 @contextlib.contextmanager
@@ -46,7 +47,7 @@ def read_frames(path: Path, grey: bool) -> Iterator[tuple[np.ndarray, float, Fra
     with _opened(path) as (container, stream):
         check_size(stream.height, stream.width)
         rate, start, seconds = _rate(stream), None, None
-        for frame in container.decode(stream):
+        for frame in _decode(path, container, stream):
             start = (frame.time or 0.0) if start is None else start
             if seconds is None:
                 seconds = 0.0
@@ -58,6 +59,25 @@ def read_frames(path: Path, grey: bool) -> Iterator[tuple[np.ndarray, float, Fra
             yield np.rot90(pixels, round(frame.rotation / 90)), seconds, rate
         if seconds is None:
             raise InputError(f"{path} holds no frames.")
+
+
+def _decode(path: Path, container: Any, stream: Any) -> Iterator[Any]:
+    """Every frame that can be decoded. Damage is raised after the last of them."""
+    damaged, end = 0, None
+    for packet in container.demux():
+        if packet.pts is not None:
+            end = max(end or 0.0, float((packet.pts + (packet.duration or 0)) * packet.time_base))
+        if packet.stream.index == stream.index:
+            try:
+                yield from packet.decode()
+            except ValueError:  # PyAV's InvalidDataError
+                damaged += 1
+    if damaged:
+        raise InputError(f"{path} is damaged: {damaged} frame(s) could not be decoded.")
+    # Some formats end without a word where the file was cut. The others only guess their length.
+    length, slack = (container.duration or 0) / 1e6, max(1, 2 / _rate(stream))
+    if end is not None and end < length - slack and container.format.name.startswith(("matroska", "mov")):
+        raise InputError(f"{path} is cut off: it ends after {end:.1f} of its {length:.1f} seconds.")
 
 
 class VideoWriter:
@@ -74,6 +94,7 @@ class VideoWriter:
         self._stream.height, self._stream.width = (side + side % 2 for side in shape[:2])
         self._stream.pix_fmt = "yuv420p"
         self._stream.codec_context.time_base = _TICK
+        self._stream.codec_context.colorspace = _BT601  # what the conversion uses; players guess BT.709 for HD
         self._ticks = -1
 
     def write(self, pixels: np.ndarray, seconds: float) -> None:
