@@ -1,4 +1,4 @@
-"""Fixtures for the tests that need `../shared`."""
+"""Models that several areas test with: the stand-ins of `../shared`, and a tiny seeded one."""
 
 import os
 import subprocess
@@ -54,3 +54,30 @@ def standin_artifact(standin, tmp_path_factory):
         return built[key]
 
     return folder
+
+
+@pytest.fixture(scope="session")
+def tiny_model():
+    """A small seeded torchvision Mask R-CNN with three classes, which works at 96/160."""
+    import tiny_models
+
+    return tiny_models.mask_rcnn_model()
+
+
+@pytest.fixture(scope="session")
+def tiny_checkpoint(tiny_model, tmp_path_factory):
+    import torch
+
+    path = tmp_path_factory.mktemp("tiny") / "model.pth"
+    torch.save(tiny_model.state_dict(), path)
+    return path
+
+
+@pytest.fixture(scope="session")
+def tiny_artifact(tiny_checkpoint):
+    """`tiny_model`, compiled for this CPU."""
+    import tiny_models
+
+    from tvm_mrcnn import compile_model
+
+    return compile_model(tiny_checkpoint, out=tiny_checkpoint.with_name("artifact"), **tiny_models.SIZES)

@@ -1,0 +1,83 @@
+"""The register tile that every matrix product shares, and prefetching from inside it."""
+
+from collections.abc import Mapping, Sequence
+
+from tvm import s_tir, tirx
+
+from tvm_mrcnn.ops.compute import Expr, ceil_div, i64
+from tvm_mrcnn.schedules.lowering import Block, Loop, Lowering
+from tvm_mrcnn.targets import Target
+
+LINE = 16  # float32 values in a cache line
+
+
+def default_tile(target: Target, outputs: int) -> tuple[int, int]:
+    """Rows and vectors of the accumulator.
+
+    Beside it the registers must hold one row of weights and a broadcast input: 6 x 4 of 32 registers, 6 x 2 of 16.
+    A narrower layer gets more rows, to keep at least 8 independent sums, which hides the latency of an FMA.
+    """
+    widest = 4 if target.registers == 32 else 2
+    vectors = next(count for count in range(widest, 0, -1) if outputs % (count * target.lanes) == 0)
+    return {4: 6, 3: 8, 2: 8 if widest == 4 else 6, 1: 10}[vectors], vectors
+
+
+def largest_divisor(value: int, limit: int) -> int:
+    return next(divisor for divisor in range(max(min(value, limit), 1), 0, -1) if value % divisor == 0)
+
+
+def vectorize_rows(sch: s_tir.Schedule, block: Block, lanes: int, unrolled: int = 1) -> None:
+    """Vectorise a stage's last loop, and unroll its vectors and the `unrolled` loops outside them."""
+    *outer, last = sch.get_loops(block)
+    vectors, inner = sch.split(last, [None, lanes])
+    sch.vectorize(inner)
+    for loop in [*outer[len(outer) - unrolled :], vectors]:
+        sch.unroll(loop)
+
+
+def prefetch(low: Lowering, loop: Loop, buffer: str, start: Sequence[Expr], lines: int, skip: Expr = 0) -> None:
+    """On each pass of `loop`, bring `lines` cache lines into the second-level cache, from `skip` values past `start`.
+
+    An address outside the buffer is harmless.
+    """
+    read, second_level, data = (tirx.const(flag, "int32") for flag in (0, 2, 1))
+
+    def statement(buffers: Mapping[str, tirx.Buffer]) -> tirx.Stmt:
+        first = tirx.address_of(tirx.BufferLoad(buffers[buffer], [i64(index) for index in start]))
+        addresses = [tirx.handle_add_byte_offset(first, (i64(skip) + line * LINE) * 4) for line in range(lines)]
+        calls = [tirx.call_llvm_intrin("void", "llvm.prefetch", at, read, second_level, data) for at in addresses]
+        return tirx.stmt_seq(*map(tirx.Evaluate, calls))
+
+    low.prepend(loop, statement)
+
+
+class SumLoop:
+    """The loop of a register tile over its input channels, cut up so that prefetches can be spread through it.
+
+    A core has few line buffers, so a burst of prefetches stalls it as the loads themselves would.
+    """
+
+    def __init__(self, low: Lowering, loop: Loop, unroll: int) -> None:
+        self._low, self.depth = low, int(low.sch.get(loop).extent)
+        unroll = largest_divisor(self.depth, unroll)
+        self.steps = self.depth // unroll
+        self._parts = largest_divisor(self.steps, min(8, self.steps // 2))
+        self.outer, self._step, inner = low.sch.split(loop, [self._parts, None, unroll])
+        low.sch.unroll(inner)
+
+    def stream(self, buffer: str, start: Sequence[Expr], count: int, turn: Expr, turns: Expr, usual: int) -> None:
+        """Prefetch `count` consecutive values over `turns` runs of this loop, of which this is number `turn`.
+
+        `usual` is a count of turns that `turns` seldom falls below; with fewer, the end is left out.
+        """
+        lines = ceil_div(count, LINE * self.steps * max(usual, 1))
+        stride = tirx.min(tirx.truncdiv(i64(count // self.steps) + turns - 1, turns), lines * LINE)
+        step = self._low.index(self.outer) * (self.steps // self._parts) + self._low.index(self._step)
+        prefetch(self._low, self._step, buffer, start, lines, (turn * self.steps + step) * stride)
+
+    def tile(self, buffer: str, start: Sequence[Expr], rows: int, width: int, pitch: int) -> None:
+        """Prefetch `rows` runs of `width` values, `pitch` apart, over one run of this loop."""
+        share = ceil_div(rows, self._parts)
+        for extra in range(share):
+            row = tirx.min(self._low.index(self.outer) * share + extra, rows - 1)
+            prefetch(self._low, self.outer, buffer, start, ceil_div(width, LINE), row * pitch)

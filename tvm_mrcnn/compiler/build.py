@@ -1,0 +1,111 @@
+"""From a checkpoint to an artifact."""
+
+import dataclasses
+import importlib.metadata
+import os
+import warnings
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import tvm_mrcnn
+from tvm_mrcnn import artifact, checkpoints, targets
+from tvm_mrcnn.compiler import export, pipeline
+from tvm_mrcnn.compiler.dispatch import Dispatcher
+from tvm_mrcnn.errors import InputError
+from tvm_mrcnn.model import detector
+from tvm_mrcnn.spec import ModelSpec
+
+DEFAULT_OUT = "artifacts/model"
+PathLike = str | os.PathLike[str]
+Progress = Callable[[str], None]
+
+
+def compile_model(
+    model: PathLike | ModelSpec = "demo",
+    target: str = "llvm",
+    out: PathLike = DEFAULT_OUT,
+    *,
+    config: PathLike | None = None,
+    precision: str = "fp32",
+    min_size: int | None = None,
+    max_size: int | None = None,
+    settings: Mapping[str, Any] | None = None,
+    class_names: Sequence[str] | PathLike | None = None,
+) -> Path:
+    """Compile a model into the folder `out`, which `Module.load` opens, and return that folder.
+
+    `model` is a checkpoint's path, "demo", "coco" or "coco-v2". The other arguments are those of the `compile`
+    command, with `settings` for `--set`. Doubts about the checkpoint are raised as warnings.
+    """
+    resolved = check_request(target, precision, Path(out))
+    spec = load_spec(model, config, min_size, max_size, settings, class_names)
+    for doubt in spec.warnings:
+        warnings.warn(doubt, stacklevel=2)
+    build_artifact(spec, resolved, precision, Path(out))
+    return Path(out)
+
+
+def check_request(target: str, precision: str, out: Path) -> targets.Target:
+    """Raise what can be raised before any long step."""
+    resolved = targets.resolve(target)
+    if precision != "fp32":
+        raise InputError(f"The target {target} has no {precision} kernels. Use --precision fp32.")
+    export.find_linker(resolved)
+    artifact.check_replaceable(out)
+    return resolved
+
+
+def load_spec(
+    model: PathLike | ModelSpec,
+    config: PathLike | None,
+    min_size: int | None,
+    max_size: int | None,
+    settings: Mapping[str, Any] | None,
+    class_names: Sequence[str] | PathLike | None,
+) -> ModelSpec:
+    sizes = {"min_size": min_size, "max_size": max_size}
+    overrides = {**(settings or {}), **{name: value for name, value in sizes.items() if value is not None}}
+    if isinstance(model, ModelSpec):
+        return dataclasses.replace(model, config=model.config.replace(overrides))
+    names = Path(class_names) if isinstance(class_names, str | os.PathLike) else class_names
+    weights = model if isinstance(model, str) else Path(model)
+    return checkpoints.load(weights, None if config is None else Path(config), overrides, names)
+
+
+def build_artifact(
+    spec: ModelSpec,
+    target: targets.Target,
+    precision: str,
+    out: Path,
+    progress: Progress = lambda step: None,
+    extra_outputs: Sequence[str] = (),
+) -> artifact.Manifest:
+    with artifact.replacing(out) as folder:
+        progress("Scheduling kernels and packing weights")
+        program = detector.build(spec, Dispatcher(target), extra_outputs)
+        progress(f"Generating code for {len({call['kernel'] for call in program.calls})} kernels")
+        executable = pipeline.executable(program, target)
+        progress("Linking and writing the artifact")
+        export.write_library(executable, folder / artifact.LIBRARY, export.find_linker(target))
+        weights = export.write_weights(program.weights, folder / artifact.WEIGHTS)
+        manifest = artifact.Manifest(
+            versions={
+                "tvm_mrcnn": tvm_mrcnn.__version__,
+                "tvm": importlib.metadata.version("apache-tvm"),
+                "tvm_ffi": importlib.metadata.version("apache-tvm-ffi"),
+            },
+            target=target.describe(),
+            precision=precision,
+            source=dict(spec.source),
+            config=dataclasses.asdict(spec.config),
+            channels=len(spec.config.pixel_mean),
+            class_names=list(spec.class_names),
+            has_masks="mask.logits.weight" in spec.weights,
+            tuned_kernels=0,
+            files={name: artifact.describe_file(folder / name) for name in (artifact.LIBRARY, artifact.WEIGHTS)},
+            weights=weights,
+            calls=program.calls,
+        )
+        manifest.write(folder)
+    return manifest

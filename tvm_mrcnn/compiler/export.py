@@ -1,0 +1,40 @@
+"""Writing a compiled program into an artifact's folder."""
+
+import platform
+import shutil
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from tvm import relax
+
+from tvm_mrcnn.artifact import ALIGNMENT
+from tvm_mrcnn.errors import Error
+from tvm_mrcnn.targets import Target
+
+
+def find_linker(target: Target) -> str:
+    """The C++ compiler that links the library."""
+    if target.machine == platform.machine():
+        names, package = ["g++", "clang++", "c++"], "g++"
+    else:
+        names, package = [f"{target.machine}-linux-gnu-g++"], f"g++-{target.machine.replace('_', '-')}-linux-gnu"
+    for name in names:
+        if path := shutil.which(name):
+            return path
+    raise Error(f"Linking for {target.machine} needs {names[0]}. On Debian or Ubuntu: sudo apt install {package}")
+
+
+def write_library(executable: relax.VMExecutable, path: Path, linker: str) -> None:
+    executable.export_library(str(path), cc=linker, options=["-Wl,--as-needed", "-Wl,--strip-debug"])
+
+
+def write_weights(weights: list[tuple[str, np.ndarray]], path: Path) -> list[dict[str, Any]]:
+    """Returns the manifest's `weights`."""
+    entries = []
+    with path.open("wb") as file:
+        for name, array in weights:
+            file.write(bytes(-file.tell() % ALIGNMENT))
+            entries.append({"name": name, "dtype": str(array.dtype), "shape": [*array.shape], "offset": file.tell()})
+            file.write(np.ascontiguousarray(array).data)
+    return entries

@@ -1,0 +1,208 @@
+"""Convolution as a matrix product, with its bias, residual and activation. A dense layer is the 1x1 case."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Literal
+
+import numpy as np
+from tvm import te, tirx
+
+from tvm_mrcnn.ops.compute import (
+    CHANNEL_MULTIPLE,
+    Compute,
+    DerivedSizes,
+    Expr,
+    ceil_div,
+    f32,
+    i64,
+    matrix,
+    placed,
+    round_up,
+    size,
+    unravel,
+)
+from tvm_mrcnn.ops.deform_sampling import Deformation, sampled_columns
+from tvm_mrcnn.ops.window import Window
+
+Activation = Literal["none", "relu", "sigmoid"]
+
+
+@dataclass(frozen=True)
+class Conv:
+    """Called with the map, its offsets if deformable, the residual if any, weight and bias; then images, H and W."""
+
+    channels: int
+    outputs: int
+    window: Window = Window()  # noqa: RUF009 (frozen)
+    groups: int = 1
+    activation: Activation = "none"
+    # Added before the activation. upsampled: a map of half the output's size, rounded up, by nearest neighbour.
+    residual: Literal["none", "same", "upsampled"] = "none"
+    deformation: Deformation | None = None
+    fixed_size: tuple[int, int] | None = None  # the input's height and width, where they never change
+    dense_channels: bool = False  # the input's channels are not padded: it is the picture
+
+    @property
+    def stored_channels(self) -> int:
+        return self.channels if self.dense_channels else round_up(self.channels, CHANNEL_MULTIPLE)
+
+    @property
+    def stored_outputs(self) -> int:
+        return round_up(self.outputs, CHANNEL_MULTIPLE)
+
+    @property
+    def gathers(self) -> bool:
+        """Whether the product's left operand has to be built, since it cannot be read in place."""
+        return self.deformation is not None or any(self.window.padding)
+
+
+@dataclass(frozen=True)
+class Tiling:
+    """How a product is cut up: a tile is `rows` by `panel`, and a block is up to `tiles` tiles, one below another."""
+
+    rows: int
+    panel: int
+    tiles: int = 1
+    block_multiple: int = 1  # the block count is rounded up to this, so that threads get equal shares
+
+    def blocks(self, derived: DerivedSizes, rows: Expr) -> tuple[Expr, Expr]:
+        """The number of blocks that cover `rows`, and how many tiles of each are in use.
+
+        Blocks shrink to fit, all alike. A schedule stops its loops over tiles at the size `block_tiles`.
+        """
+        tiles = ceil_div(rows, self.rows)
+        if self.tiles == 1:
+            return derived("blocks", tiles), 1
+        wanted = round_up(ceil_div(tiles, self.tiles), self.block_multiple)
+        height = derived("block_tiles", tirx.max(ceil_div(tiles, tirx.max(wanted, 1)), 1))
+        return derived("blocks", ceil_div(tiles, height)), height
+
+
+def conv(op: Conv, tiling: Tiling) -> Compute:
+    """Stages, all indexed (block, tile, row, ...): `origin`, `columns`, `product`, `coarse` and `result`."""
+    derived = DerivedSizes()
+    sizes = images, height, width = size("images"), size("height"), size("width")
+    if op.fixed_size:
+        height, width = op.fixed_size
+    out_height, out_width = map(derived, ("out_height", "out_width"), op.window.output_size(height, width))
+    rows = derived("rows", images * out_height * out_width)
+    blocks, tiles = tiling.blocks(derived, rows)
+    grid, panel = (blocks, tiling.tiles, tiling.rows), tiling.panel
+    panels, depth = op.stored_outputs // panel, panel_depth(op, panel)
+
+    def row(b: Expr, t: Expr, r: Expr) -> Expr:
+        return (b * tiles + t) * tiling.rows + r
+
+    def pixel(b: Expr, t: Expr, r: Expr) -> Expr:
+        return tirx.min(row(b, t, r), rows - 1)
+
+    def position(b: Expr, t: Expr, r: Expr) -> tuple[Expr, Expr, Expr]:
+        return unravel(pixel(b, t, r), out_height, out_width)
+
+    x = matrix("x", op.stored_channels)
+    inputs = [x]
+    if op.deformation:
+        offsets = matrix("offsets", round_up(op.deformation.channels(op.window), CHANNEL_MULTIPLE))
+        inputs.append(offsets)
+        columns = sampled_columns(
+            x, offsets, op.channels, op.window, op.deformation, (height, width), grid, pixel, position
+        )
+    else:
+        columns = _columns(x, op, (height, width), grid, pixel, position)
+
+    weight = te.placeholder((panels, *op.window.kernel, depth, panel), name="weight")
+    bias = te.placeholder((op.stored_outputs,), name="bias")
+    ky, kx, c = map(te.reduce_axis, [(0, n) for n in (*op.window.kernel, depth)], ("ky", "kx", "c"))
+
+    def multiply(b: Expr, t: Expr, r: Expr, p: Expr, k: Expr) -> Expr:
+        channel = c if op.groups == 1 else _first_channel(op, panel, p, tirx.min) + c
+        return te.sum(columns[b, t, r, ky, kx, channel] * weight[p, ky, kx, c, k], axis=[ky, kx, c])
+
+    product = te.compute((*grid, panels, panel), multiply, "product")
+
+    residual_row = pixel
+    if op.residual != "none":
+        inputs.append(matrix("residual", op.stored_outputs))
+    if op.residual == "upsampled":
+        residual_row = te.compute(
+            grid, lambda b, t, r: _coarse_row(*position(b, t, r), out_height, out_width), "coarse"
+        )
+
+    def finish(b: Expr, t: Expr, r: Expr, p: Expr, k: Expr) -> Expr:
+        value = product[b, t, r, p, k] + bias[p * panel + k]
+        if op.residual != "none":
+            value += inputs[-1][residual_row(b, t, r), p * panel + k]
+        exists = tirx.all(t < tiles, row(b, t, r) < rows)
+        return placed(activate(value, op.activation), exists, row(b, t, r), p * panel + k)
+
+    result = te.compute(product.shape, finish, "result")
+    return Compute([*inputs, weight, bias], sizes, result, (rows, op.stored_outputs), derived)
+
+
+def activate(value: Expr, activation: Activation) -> Expr:
+    if activation == "relu":
+        return tirx.max(value, f32(0))
+    return tirx.sigmoid(value) if activation == "sigmoid" else value
+
+
+def _columns(
+    x: te.Tensor, op: Conv, extent: tuple[Expr, Expr], grid: tuple, pixel: Callable, position: Callable
+) -> te.Tensor:
+    """The input values under each output pixel's window."""
+    window, (height, width) = op.window, extent
+    shape = (*grid, *window.kernel, op.stored_channels)
+    if window == Window():
+        return te.compute(shape, lambda b, t, r, ky, kx, c: x[pixel(b, t, r), c], "columns")
+    if not op.gathers:
+        corner = te.compute(grid, lambda b, t, r: window.source_row(*position(b, t, r), 0, 0, *extent), "origin")
+        dy, dx = window.dilation
+        return te.compute(
+            shape, lambda b, t, r, ky, kx, c: x[corner[b, t, r] + ky * dy * width + kx * dx, c], "columns"
+        )
+    origin = te.compute(
+        shape[:-1], lambda b, t, r, ky, kx: window.source_row(*position(b, t, r), ky, kx, height, width), "origin"
+    )
+    return te.compute(
+        shape,
+        lambda b, t, r, ky, kx, c: tirx.if_then_else(origin[b, t, r, ky, kx] >= 0, x[origin[b, t, r, ky, kx], c], 0.0),
+        "columns",
+    )
+
+
+def _coarse_row(image: Expr, y: Expr, x: Expr, height: Expr, width: Expr) -> Expr:
+    coarse_height, coarse_width = (i64(ceil_div(side, 2)) for side in (height, width))
+    line = image * coarse_height + tirx.truncdiv(y * coarse_height, height)
+    return line * coarse_width + tirx.truncdiv(x * coarse_width, width)
+
+
+def panel_depth(op: Conv, panel: int) -> int:
+    """How many input channels a panel of outputs reads: those of every group that it touches."""
+    if op.groups == 1:
+        return op.stored_channels
+    per_group = op.outputs // op.groups
+    spans = [
+        (min(first + panel, op.outputs) - 1) // per_group - first // per_group for first in range(0, op.outputs, panel)
+    ]
+    return (max(spans) + 1) * (op.channels // op.groups)
+
+
+def _first_channel(op: Conv, panel: int, index: Expr, smaller: Callable) -> Expr:
+    group = index * panel // (op.outputs // op.groups)
+    return smaller(group * (op.channels // op.groups), op.channels - panel_depth(op, panel))
+
+
+def pack_weight(op: Conv, panel: int, weight: np.ndarray) -> np.ndarray:
+    """PyTorch's (outputs, channels / groups, kh, kw) as `conv` reads it. Zeros keep the groups of a panel apart."""
+    depth, per_group = panel_depth(op, panel), op.outputs // op.groups
+    spread = np.zeros((op.stored_outputs, depth, *op.window.kernel), np.float32)
+    if op.groups == 1:
+        spread[: op.outputs, : op.channels] = weight
+    else:
+        for output, kernel in enumerate(weight):
+            first = output // per_group * len(kernel) - _first_channel(op, panel, output // panel, min)
+            spread[output, first : first + len(kernel)] = kernel
+    return np.ascontiguousarray(spread.reshape(-1, panel, *spread.shape[1:]).transpose(0, 3, 4, 2, 1))
+
+
+def pack_bias(op: Conv, bias: np.ndarray) -> np.ndarray:
+    return np.pad(bias.astype(np.float32), (0, op.stored_outputs - op.outputs))

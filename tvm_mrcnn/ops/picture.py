@@ -1,0 +1,154 @@
+"""From a picture to the network's input: resized as the source framework does, normalised and padded."""
+
+from collections.abc import Callable
+
+from tvm import te, tirx
+
+from tvm_mrcnn.config import ModelConfig
+from tvm_mrcnn.ops.compute import Expr, Tiled, as_type, dtype_of, f32, i64, pick, placed, round_up
+
+Pixels = Callable[[Expr, Expr, Expr], Expr]  # (y, x, channel) of the resized picture, on the scale of 0 to 255
+
+
+def resized_size(config: ModelConfig, height: Expr, width: Expr) -> tuple[Expr, Expr]:
+    """The rules of `ModelConfig.resize_rule`, in float64 and in the sources' order of operations."""
+    sides = [_f64(height), _f64(width)]
+    short, long = tirx.min(*sides), tirx.max(*sides)
+    least, most = _f64(config.min_size), _f64(config.max_size)
+    if config.resize_rule == "short_side":
+        target = tirx.Select(long / short * least > most, tirx.nearbyint(most * short / long), least)
+        sides = [tirx.Select(side == short, target, target * long / short) for side in sides]
+    elif config.resize_rule == "two_step":
+        sides = [tirx.Select(side == short, least, least / short * side) for side in sides]
+        shrink = tirx.Select(tirx.max(*sides) > most, most / tirx.max(*sides), _f64(1))
+        sides = [_rounded(side * shrink) for side in sides]
+    else:
+        sides = [side * tirx.min(least / short, most / long) for side in sides]
+        sides = [_rounded(side) for side in sides] if config.resize_rule == "round" else sides
+    return tirx.max(i64(sides[0]), 1), tirx.max(i64(sides[1]), 1)
+
+
+def network_input(picture: te.Tensor, height: Expr, width: Expr, *, config: ModelConfig, border: int) -> Tiled:
+    """Zeros pad it to `config.size_divisor`, and a further `border` on every side spares the stem its own padding."""
+    resize = {"float": _float, "antialiased": _antialiased, "fixed_point": _fixed_point}[config.interpolation]
+    pixels, channels = resize(picture, height, width), int(picture.shape[2])
+    rows, columns = (round_up(side, config.size_divisor) + 2 * border for side in (height, width))
+    order = [2, 1, 0, *range(3, channels)] if config.channel_order == "bgr" and channels >= 3 else range(channels)
+    gains = [f32(1 / (config.pixel_range * std)) for std in config.pixel_std]
+    means = [f32(config.pixel_range * mean) for mean in config.pixel_mean]
+
+    def normalised(row: Expr, column: Expr, c: Expr) -> Expr:
+        y, x = row - border, column - border
+        value = (f32(pixels(y, x, pick(c, [i64(source) for source in order]))) - pick(c, means)) * pick(c, gains)
+        inside = tirx.all(y >= 0, y < height, x >= 0, x < width)
+        return placed(tirx.if_then_else(inside, value, 0.0), True, row * columns + column, c)
+
+    return Tiled(te.compute((rows, columns, channels), normalised, "normalised"), (rows * columns, channels))
+
+
+def _f64(value: Expr) -> Expr:
+    return as_type(value, "float64")
+
+
+def _unfused(product: Expr) -> Expr:
+    """A product that is rounded before the next addition, where the compiler would fuse the two."""
+    return tirx.max(product, as_type(0, dtype_of(product)))
+
+
+def _rounded(product: Expr) -> Expr:
+    return tirx.floor(_unfused(product) + _f64(0.5))
+
+
+def _float(picture: te.Tensor, height: Expr, width: Expr) -> Pixels:
+    """Bilinear between pixel centres, as `torch.nn.functional.interpolate`."""
+
+    def taps(old: Expr, new: Expr, name: str) -> tuple[te.Tensor, te.Tensor]:
+        def exact(i: Expr) -> Expr:
+            return tirx.max(f32(old) / f32(new) * (f32(i) + 0.5) - 0.5, 0.0)
+
+        index = te.compute((new, 2), lambda i, tap: tirx.min(i64(exact(i)) + tap, old - 1), f"{name}_index")
+        return index, te.compute((new,), lambda i: exact(i) - tirx.floor(exact(i)), f"{name}_share")
+
+    (rows, down), (columns, right) = taps(picture.shape[0], height, "y"), taps(picture.shape[1], width, "x")
+
+    def pixels(y: Expr, x: Expr, c: Expr) -> Expr:
+        a, b, d, e = (f32(picture[rows[y, i], columns[x, j], c]) for i in (0, 1) for j in (0, 1))
+        top, bottom = (b - a) * right[x] + a, (e - d) * right[x] + d
+        return (bottom - top) * down[y] + top
+
+    return pixels
+
+
+def _fixed_point(picture: te.Tensor, height: Expr, width: Expr) -> Pixels:
+    """OpenCV's INTER_LINEAR on bytes, bit for bit: weights of 11 bits, and its shifts between the two passes."""
+
+    def taps(old: Expr, new: Expr, name: str) -> tuple[te.Tensor, te.Tensor]:
+        def exact(i: Expr) -> Expr:
+            return f32(_unfused((_f64(i) + _f64(0.5)) * (_f64(1) / (_f64(new) / _f64(old)))) - _f64(0.5))
+
+        def weight(i: Expr, tap: Expr) -> Expr:
+            share = exact(i) - tirx.floor(exact(i))
+            if name == "x":
+                share = tirx.Select(tirx.all(exact(i) >= 0.0, exact(i) < f32(old - 1)), share, f32(0))
+            return tirx.nearbyint(pick(tap, [1.0 - share, share]) * 2048.0).astype("int32")
+
+        index = te.compute(
+            (new, 2), lambda i, tap: tirx.max(tirx.min(i64(tirx.floor(exact(i))) + tap, old - 1), 0), f"{name}_index"
+        )
+        return index, te.compute((new, 2), weight, f"{name}_weight")
+
+    (rows, down), (columns, right) = taps(picture.shape[0], height, "y"), taps(picture.shape[1], width, "x")
+
+    def pixels(y: Expr, x: Expr, c: Expr) -> Expr:
+        top, bottom = (
+            sum(picture[rows[y, i], columns[x, j], c].astype("int32") * right[x, j] for j in (0, 1)) for i in (0, 1)
+        )
+        return (((top >> 4) * down[y, 0] >> 16) + ((bottom >> 4) * down[y, 1] >> 16) + 2) >> 2
+
+    return pixels
+
+
+def _antialiased(picture: te.Tensor, height: Expr, width: Expr) -> Pixels:
+    """Pillow's BILINEAR, bit for bit: a triangle as wide as the reduction, weights of 22 bits, bytes between passes."""
+    bits = 22
+
+    def to_byte(total: Expr) -> Expr:
+        return tirx.min((total + (1 << bits - 1)) >> bits, 255).astype("uint8")
+
+    def taps(old: Expr, new: Expr, name: str) -> tuple[te.Tensor, te.Tensor, te.IterVar]:
+        ratio, count = _f64(old) / _f64(new), 2 * tirx.truncdiv(old + new - 1, new) + 1
+        reach = tirx.max(ratio, _f64(1))
+
+        def centre(i: Expr) -> Expr:
+            return _unfused((_f64(i) + _f64(0.5)) * ratio)
+
+        first = te.compute((new,), lambda i: tirx.max(i64(centre(i) - reach + _f64(0.5)), 0), f"{name}_first")
+
+        def triangle(i: Expr, tap: Expr) -> Expr:
+            distance = _unfused(tirx.abs(_f64(first[i] + tap) - centre(i) + _f64(0.5)) * (_f64(1) / reach))
+            return tirx.Select(first[i] + tap < old, tirx.max(_f64(1) - distance, _f64(0)), _f64(0))
+
+        k = te.reduce_axis((0, count), "k")
+        total = te.compute((new,), lambda i: te.sum(triangle(i, k), k), f"{name}_total")
+        weight = te.compute(
+            (new, count),
+            lambda i, tap: _rounded(triangle(i, tap) / total[i] * _f64(1 << bits)).astype("int32"),
+            f"{name}_weight",
+        )
+        return first, weight, te.reduce_axis((0, count), "tap")
+
+    old_height, old_width, channels = picture.shape
+    (top, down, i), (left, right, j) = taps(old_height, height, "y"), taps(old_width, width, "x")
+    across = te.compute(
+        (old_height, width, channels),
+        lambda y, x, c: te.sum(picture[y, tirx.min(left[x] + j, old_width - 1), c].astype("int32") * right[x, j], j),
+        "across",
+    )
+    both = te.compute(
+        (height, width, channels),
+        lambda y, x, c: te.sum(
+            to_byte(across[tirx.min(top[y] + i, old_height - 1), x, c]).astype("int32") * down[y, i], i
+        ),
+        "both",
+    )
+    return lambda y, x, c: to_byte(both[y, x, c])

@@ -1,0 +1,160 @@
+"""A stride-1 3x3 convolution as Winograd's F(m x m, 3 x 3) (Lavin and Gray 2016).
+
+A patch of (m + 2)^2 inputs gives m^2 outputs with (m + 2)^2 multiplications per pair of channels, in place of 9 m^2.
+"""
+
+import functools
+from collections.abc import Callable, Sequence
+
+import numpy as np
+from numpy.polynomial import polynomial
+from tvm import te, tirx
+
+from tvm_mrcnn.ops.compute import Compute, DerivedSizes, Expr, ceil_div, f32, i64, matrix, pick, placed, size, unravel
+from tvm_mrcnn.ops.conv import Conv, Tiling, activate
+from tvm_mrcnn.ops.window import Window
+
+# Where the polynomials are evaluated, besides infinity. Points near 1 and in opposite pairs keep both the rounding
+# error and the work of the transforms small.
+_POINTS = {
+    2: (0, 1, -1),
+    4: (0, 0.625, -0.625, 1.5, -1.5),
+    5: (0.5, -0.5, 1, -1, 2, -2),
+    6: (0, 0.5, -0.5, 1, -1, 2, -2),
+    7: (0.25, -0.25, 0.75, -0.75, 1.25, -1.25, 2.5, -2.5),
+}
+PATCH_SIZES = tuple(_POINTS)
+
+
+def applies(op: Conv) -> bool:
+    plain = op.groups == 1 and op.deformation is None and op.residual != "upsampled" and not op.dense_channels
+    return plain and op.window == Window.square(3)
+
+
+@functools.cache
+def transforms(m: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """The matrices for the input, the kernel and the output, by the Toom-Cook construction."""
+    points = np.array(_POINTS[m], np.float64)
+    inputs, kernel, outputs = np.zeros((m + 2, m + 2)), np.zeros((m + 2, 3)), np.zeros((m, m + 2))
+    for index, point in enumerate(points):
+        others = np.delete(points, index)
+        inputs[index, :-1] = polynomial.polyfromroots(others)
+        kernel[index] = point ** np.arange(3) / np.prod(point - others)
+        outputs[:, index] = point ** np.arange(m)
+    inputs[-1], kernel[-1, -1], outputs[-1, -1] = polynomial.polyfromroots(points), 1, 1
+    return inputs, kernel, outputs
+
+
+def winograd(op: Conv, tiling: Tiling, m: int) -> Compute:
+    """A row of the tiling is one patch.
+
+    Stages: `origin` and `patch` gather the input, `half_in` and `spectrum` transform it, `product` multiplies each
+    frequency (u, v) by its own matrix, and `half_out` and `result` transform back. `target` is where results go.
+    """
+    derived = DerivedSizes()
+    sizes = images, height, width = size("images"), size("height"), size("width")
+    if op.fixed_size:
+        height, width = op.fixed_size
+    down, across = derived("down", ceil_div(height, m)), derived("across", ceil_div(width, m))
+    patches = derived("patches", images * down * across)
+    blocks, tiles = tiling.blocks(derived, patches)
+    grid, n, panel = (blocks, tiling.tiles, tiling.rows), m + 2, tiling.panel
+    channels, outputs = op.stored_channels, op.stored_outputs
+    to_spectrum, _, from_spectrum = transforms(m)
+
+    def row_of(at: tuple, i: Expr, j: Expr) -> Expr:
+        """The row of the map at (i, j) from a patch's first output, or -1 where there is none."""
+        index = (at[0] * tiles + at[1]) * tiling.rows + at[2]
+        image, y, x = unravel(index, down, across)
+        y, x = y * m + i, x * m + j
+        exists = tirx.all(at[1] < tiles, index < patches, y >= 0, y < height, x >= 0, x < width)
+        return tirx.Select(exists, (image * height + y) * width + x, i64(-1))
+
+    x = matrix("x", channels)
+    residual = [matrix("residual", outputs)] if op.residual == "same" else []
+    weight = te.placeholder((n, n, outputs // panel, channels, panel), name="weight")
+    bias = te.placeholder((outputs,), name="bias")
+
+    origin = te.compute((*grid, n, n), lambda b, t, r, i, j: row_of((b, t, r), i - 1, j - 1), "origin")
+    patch = te.compute(
+        (*grid, n, n, channels),
+        lambda b, t, r, i, j, c: tirx.if_then_else(origin[b, t, r, i, j] >= 0, x[origin[b, t, r, i, j], c], 0.0),
+        "patch",
+    )
+    half_in = te.compute(
+        patch.shape,
+        lambda b, t, r, u, j, c: pick(u, _paired_rows(to_spectrum, lambda i: patch[b, t, r, i, j, c])),
+        "half_in",
+    )
+    spectrum = te.compute(
+        (blocks, n, n, tiling.tiles, tiling.rows, channels),
+        lambda b, u, v, t, r, c: pick(v, _paired_rows(to_spectrum, lambda j: half_in[b, t, r, u, j, c])),
+        "spectrum",
+    )
+    c = te.reduce_axis((0, channels), "c")
+    product = te.compute(
+        (blocks, n, n, tiling.tiles, tiling.rows, outputs // panel, panel),
+        lambda b, u, v, t, r, p, k: te.sum(spectrum[b, u, v, t, r, c] * weight[u, v, p, c, k], axis=c),
+        "product",
+    )
+    half_out = te.compute(
+        (*grid, m, n, outputs // panel, panel),
+        lambda b, t, r, i, v, p, k: pick(i, _paired_columns(from_spectrum, lambda u: product[b, u, v, t, r, p, k])),
+        "half_out",
+    )
+    target = te.compute((*grid, m, m), lambda b, t, r, i, j: row_of((b, t, r), i, j), "target")
+
+    def finish(b: Expr, t: Expr, r: Expr, i: Expr, j: Expr, p: Expr, k: Expr) -> Expr:
+        value = pick(j, _paired_columns(from_spectrum, lambda v: half_out[b, t, r, i, v, p, k])) + bias[p * panel + k]
+        if residual:
+            value += residual[0][tirx.max(target[b, t, r, i, j], 0), p * panel + k]
+        return placed(activate(value, op.activation), target[b, t, r, i, j] >= 0, target[b, t, r, i, j], p * panel + k)
+
+    result = te.compute((*grid, m, m, outputs // panel, panel), finish, "result")
+    return Compute([x, *residual, weight, bias], sizes, result, (images * height * width, outputs), derived)
+
+
+def _dot(coefficients: Sequence[float], terms: Sequence[Expr]) -> Expr | None:
+    """A sum of products that starts from a plain term where it has one, so that the rest are fused multiply-adds."""
+    total = None
+    for coefficient, term in sorted(zip(coefficients, terms, strict=True), key=lambda pair: pair[0] != 1):
+        if coefficient != 0:
+            scaled = term if coefficient == 1 else term * f32(float(coefficient))
+            total = scaled if total is None else scaled + total
+    return total
+
+
+def _paired_rows(transform: np.ndarray, element: Callable[[int], Expr]) -> list[Expr]:
+    """transform @ element. The rows of opposite points are `even + odd` and `even - odd` of the same two sums."""
+    sums = []
+    for row in transform:
+        top = np.flatnonzero(row)[-1]
+        terms = [element(index) for index in range(len(row))]
+        leading, rest = slice(top % 2, None, 2), slice(1 - top % 2, None, 2)
+        total = _dot(row[leading], terms[leading])
+        if row[rest].any():
+            scale = row[rest][np.flatnonzero(row[rest])[-1]]
+            total = _dot([1, scale], [total, _dot(row[rest] / scale, terms[rest])])
+        sums.append(total)
+    return sums
+
+
+def _paired_columns(transform: np.ndarray, element: Callable[[int], Expr]) -> list[Expr]:
+    """transform @ element. Every row reads the columns of opposite points as their sum or their difference."""
+    last = transform.shape[1] - 1
+    alone, pairs = [*range(last % 2), last], range(last % 2, last, 2)
+    sums = []
+    for power, row in enumerate(transform):
+        joined = [element(at) - element(at + 1) if power % 2 else element(at) + element(at + 1) for at in pairs]
+        sums.append(_dot([*row[alone], *row[list(pairs)]], [*map(element, alone), *joined]))
+    return sums
+
+
+def pack_weight(op: Conv, panel: int, m: int, weight: np.ndarray) -> np.ndarray:
+    """PyTorch's (outputs, channels, 3, 3), transformed, as `winograd` reads it."""
+    kernel = transforms(m)[1]
+    padded = np.zeros((op.stored_outputs, op.stored_channels, 9))
+    padded[: op.outputs, : op.channels] = weight.reshape(op.outputs, op.channels, 9)
+    taps = padded.reshape(-1, panel, op.stored_channels, 9).transpose(3, 0, 2, 1)
+    spectrum = np.kron(kernel, kernel) @ taps.reshape(9, -1)
+    return spectrum.astype(np.float32).reshape(m + 2, m + 2, *taps.shape[1:])
