@@ -71,15 +71,16 @@ def _json_names(text: str, count: int, path: Path) -> list[Any]:
 def _counted(names: list[Any], count: int, label: str) -> tuple[str, ...]:
     if not all(isinstance(name, str) and name.strip() for name in names):
         raise InputError(f"{label} must hold only names: text that is not empty.")
+    if names[:1] == ["__ignore__"]:  # labelme's lists start with it; it has no label
+        del names[0]
     for end in (0, -1):
-        # With the right count, a class that is simply called "background" is taken at its word.
-        if names and _is_background(names[end]) and (len(names) != count or names[end].startswith("_")):
+        if names and _is_background(names[end]):
             del names[end]
             break
     if len(names) != count:
         raise InputError(
             f"{label} names {len(names)} class(es), but the model has {count}. Give one name per class, in the order "
-            "of the labels. An entry for the background is optional: call it __background__, and put it first or last."
+            "of the labels. A first or last entry called background, __background__ or BG is not counted."
         )
     return tuple(map(str, names))
 

@@ -62,8 +62,8 @@ _SETTINGS = {
 # The values that are supported. The first is the framework's default.
 _SUPPORTED: dict[str, tuple[Any, ...]] = {
     "MODEL.META_ARCHITECTURE": ("GeneralizedRCNN",),
-    "MODEL.RPN_ONLY": (False,),
     "MODEL.RETINANET_ON": (False,),
+    "MODEL.RPN_ONLY": (False,),
     "MODEL.KEYPOINT_ON": (False,),
     "MODEL.RESNETS.TRANS_FUNC": ("BottleneckWithFixedBatchNorm",),
     "MODEL.RESNETS.STEM_FUNC": ("StemWithFixedBatchNorm",),

@@ -1,10 +1,11 @@
 """The `model` and `test_cfg` of an MMDetection config. Every key is read, known to be harmless, or refused."""
 
+import contextlib
 import re
 from typing import Any
 
 from tvm_mrcnn.checkpoints.claims import Claims
-from tvm_mrcnn.checkpoints.configs.values import Section
+from tvm_mrcnn.checkpoints.configs.values import Section, UnreadableError
 from tvm_mrcnn.checkpoints.layers import Layers
 from tvm_mrcnn.checkpoints.settings import Settings
 from tvm_mrcnn.errors import CheckpointError
@@ -167,7 +168,8 @@ def _read_box_head(settings: Settings, head: Section, layers: Layers) -> set[Any
     epsilons, claims = _norm_epsilons(head), Claims(head, layers)
     claims.series("num_shared_convs", convolutions, "box.conv")
     claims.series("num_shared_fcs", fcs, "box.fc")
-    claims.classes("num_classes", head.get("num_classes", 80))
+    with contextlib.suppress(UnreadableError):  # often counted from a file, and the weights tell it anyway
+        claims.classes("num_classes", head.get("num_classes", 80))
     return epsilons if convolutions else set()
 
 

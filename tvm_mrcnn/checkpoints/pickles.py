@@ -95,7 +95,8 @@ class _Dtype:
     """NumPy's own dtype trusts the state that it is given, so the file never gets hold of one."""
 
     def __init__(self, code: str, *unused: Any) -> None:
-        self.code, self.byte_order = code, "="
+        self.code = code
+        self.byte_order: Any = "="
 
     def __setstate__(self, state: tuple) -> None:
         self.byte_order = state[1]

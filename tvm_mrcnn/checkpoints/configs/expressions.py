@@ -14,11 +14,11 @@ _MOST_ITEMS = 100_000  # in a list or a string
 _OPERATORS: dict[type, Callable[..., Any]] = {
     **{ast.Add: operator.add, ast.Sub: operator.sub, ast.Mult: operator.mul, ast.Div: operator.truediv},
     **{ast.FloorDiv: operator.floordiv, ast.Mod: operator.mod, ast.Pow: operator.pow},
-    **{ast.USub: operator.neg, ast.UAdd: operator.pos, ast.Not: operator.not_},
     **{ast.Eq: operator.eq, ast.NotEq: operator.ne, ast.Is: operator.is_, ast.IsNot: operator.is_not},
     **{ast.Lt: operator.lt, ast.LtE: operator.le, ast.Gt: operator.gt, ast.GtE: operator.ge},
     **{ast.In: lambda item, items: item in items, ast.NotIn: lambda item, items: item not in items},
 }
+_UNARY: dict[type, Callable[..., Any]] = {ast.USub: operator.neg, ast.UAdd: operator.pos, ast.Not: operator.not_}
 _FUNCTIONS: dict[str, Callable[..., Any]] = {
     **{function.__name__: function for function in (abs, bool, float, int, len, max, min, round, str, sum)},
     **{"list": list, "tuple": tuple, "sorted": sorted},
@@ -161,7 +161,7 @@ class Evaluator:
             case ast.Slice():
                 return slice(*(part and self.whole(part) for part in (node.lower, node.upper, node.step)))
             case ast.UnaryOp():
-                return _OPERATORS[type(node.op)](self.whole(node.operand))
+                return _UNARY[type(node.op)](self.whole(node.operand))
             case ast.BinOp():
                 return self.operate(node.op, self.known(node.left), self.known(node.right))
             case ast.Compare(ops=[op], comparators=[right]):

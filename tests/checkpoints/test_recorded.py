@@ -1,0 +1,33 @@
+"""Each stand-in, compiled, against the detections that its own framework recorded."""
+
+import json
+
+import pytest
+from pycocotools import mask as rle
+
+from tvm_mrcnn import Module
+from tvm_mrcnn.agreement import Answers, compare
+
+pytestmark = pytest.mark.shared
+
+NAMES = ["torchvision", "torchvision_v2", "maskrcnn_benchmark", "mmdet", "mmdet_dcnv2", "mmdet_mdpool", "detectron2"]
+
+
+def recorded(detections):
+    columns = ([detection[key] for detection in detections] for key in ("box", "score", "label"))
+    return Answers(*columns, [rle.decode(detection["mask"]) for detection in detections])
+
+
+def test_no_recording_is_left_out(shared):
+    assert {path.stem for path in (shared / "checkpoints/expected").glob("*.json")} == set(NAMES)
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_same_answers(name, shared, standin_artifact):
+    recording = json.loads((shared / f"checkpoints/expected/{name}.json").read_text())
+    module = Module.load(standin_artifact(name, recording["min_size"], recording["max_size"]))
+    ours = [module(shared / "data" / picture) for picture in recording["images"]]
+    report = compare(ours, [recorded(detections) for detections in recording["images"].values()])
+    print(report)
+    assert report.expected > 0
+    assert report.ok, report
