@@ -16,7 +16,7 @@ SHAPES = [(96, 128), (131, 77), (61, 200), (300, 411)]
 def assert_same_answers(artifact, model, pictures, least=10):
     module = Module.load(artifact)
     report = agreement.compare([module(p) for p in pictures], [model([as_tensor(p)])[0] for p in pictures])
-    assert report.same, report
+    assert report.ok, report
     assert report.expected >= least
 
 
@@ -34,7 +34,7 @@ def test_twelve_megapixels(tiny_artifact, tiny_model, monkeypatch):
     monkeypatch.setattr(tiny_model.roi_heads, "detections_per_img", 5)  # torchvision pastes 48 MB for each
     with torch.no_grad():
         report = agreement.compare(module(pixels, max_detections=5), tiny_model([as_tensor(pixels)])[0])
-    assert report.same and report.expected == 5, report
+    assert report.ok and report.expected == 5, report
 
 
 def test_a_side_that_would_vanish_becomes_one_pixel(tiny_artifact):
@@ -128,7 +128,7 @@ def test_stage_by_stage(between_stages, tiny_model, shape):
     assert agreement.compare(
         agreement.Answers(boxes, scores, labels),
         agreement.Answers((want_boxes * scale).numpy(), want_scores.numpy(), want_labels.numpy()),
-    ).same
+    ).ok
 
     pooled = heads.mask_roi_pool(features, [torch.tensor(boxes) / scale], images.image_sizes)
     want = heads.mask_predictor(heads.mask_head(pooled)).sigmoid()[np.arange(len(labels)), labels]

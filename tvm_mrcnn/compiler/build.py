@@ -83,7 +83,7 @@ def build_artifact(
 ) -> artifact.Manifest:
     with artifact.replacing(out) as folder:
         progress("Scheduling kernels and packing weights")
-        program = detector.build(spec, Dispatcher(target), extra_outputs)
+        program = detector.build(spec, Dispatcher(target, precision), extra_outputs)
         progress(f"Generating code for {len({call['kernel'] for call in program.calls})} kernels")
         executable = pipeline.executable(program, target)
         progress("Linking and writing the artifact")

@@ -1,6 +1,5 @@
 """Giving each operator its template and knobs."""
 
-from collections.abc import Callable
 from typing import Any
 
 from tvm import tirx
@@ -14,15 +13,15 @@ from tvm_mrcnn.targets import Target
 class Dispatcher:
     """The `Backend` that a graph is built with. Layers of one shape share a kernel."""
 
-    def __init__(self, target: Target, on_kernel: Callable[[str], None] = lambda name: None) -> None:
-        self._target, self._templates, self._on_kernel = target, backend_for(target), on_kernel
+    def __init__(self, target: Target, precision: str = "fp32") -> None:
+        self.dtype = "float16" if precision == "fp16" else "float32"
+        self._target, self._templates = target, backend_for(target)
         self._kernels: dict[tuple[Any, Any], Kernel] = {}
 
     def kernel(self, op: Any, rows: int) -> Kernel:
         knobs = self._templates.default_knobs(op, rows, self._target)
         if (op, knobs) not in self._kernels:
             self._kernels[op, knobs] = self._templates.build(op, knobs, self._target)
-            self._on_kernel(self._kernels[op, knobs].name)
         return self._kernels[op, knobs]
 
     def plain(self, compute: Compute) -> tirx.PrimFunc:

@@ -31,7 +31,9 @@ def predict(layers: Layers, x: Map) -> Map:
         x = layers.dense(x, name, "relu")
     weight, bias = layers.weights("box.scores", "box.deltas")
     spare = (0, -len(bias) % _WIDEST_PANEL if len(bias) > _WIDEST_PANEL else 0)
-    return layers.dense(x, "box.predictor", weights=(np.pad(weight, (spare, (0, 0))), np.pad(bias, spare)))
+    return layers.dense(
+        x, "box.predictor", weights=(np.pad(weight, (spare, (0, 0))), np.pad(bias, spare)), float32=True
+    )
 
 
 def detections(

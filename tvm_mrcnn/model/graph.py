@@ -19,6 +19,8 @@ OVERWRITES = "tvm_mrcnn.overwrites"  # the attribute of a PrimFunc that holds `K
 
 
 class Backend(Protocol):
+    dtype: str  # of feature maps and weights
+
     def kernel(self, op: Any, rows: int) -> Kernel:
         """The kernel for an operator that has a template, given the usual number of rows in its output."""
 
@@ -50,7 +52,7 @@ class Graph:
     """Use inside `with graph.function():`, and end with `finish`."""
 
     def __init__(self, backend: Backend) -> None:
-        self.sizes, self.stage = Sizes(), ""
+        self.sizes, self.stage, self.dtype = Sizes(), "", backend.dtype
         self._backend, self._builder = backend, relax.BlockBuilder()
         self._weights: dict[Any, list[tuple[Tensor, np.ndarray]]] = {}
         self._calls: list[dict[str, Any]] = []

@@ -61,17 +61,19 @@ class Layers:
         weights: Weights | None = None,
         window: Window | None = None,
         largest: Map | None = None,
+        float32: bool = False,
     ) -> Map:
         """A convolution that keeps the map's size, but for its stride, unless it is given a `window`.
 
         `plus` is added before the activation, doubled in size first if `upsample`. A layer that serves several maps
-        names the `largest`, so that all get one kernel and share its weights.
+        names the `largest`, so that all get one kernel and share its weights. `float32` keeps the output so at
+        every precision.
         """
         weight, bias = weights or self.weights(name)
         window = window or Window.square(weight.shape[-1], stride)
         inputs, deformation = [x.tensor], None
         if self.has(f"{name}.offset"):
-            offsets = self.conv(x, f"{name}.offset", window=window)
+            offsets = self.conv(x, f"{name}.offset", window=window, float32=True)
             groups = offsets.channels // (window.taps * (3 if self.config.deform_modulated else 2))
             deformation = Deformation(groups, "logit" if self.config.deform_modulated else "none")
             inputs.append(offsets.tensor)
@@ -85,19 +87,25 @@ class Layers:
             deformation=deformation,
             fixed_size=(x.height, x.width) if isinstance(x.height, int) and isinstance(x.width, int) else None,
             dense_channels=name == "stem",
+            dtype=self.graph.dtype,
+            float32_output=float32 and self.graph.dtype != "float32",
         )
         height, width = _output_size(window, x)
-        result = tensor_type((x.images * height * width, op.stored_outputs))
+        result = tensor_type((x.images * height * width, op.stored_outputs), op.output_dtype)
         inputs += [] if plus is None else [plus.tensor]
         sizes = (x.images, x.height, x.width)
         tensor = self.graph.call(op, name, inputs, sizes, result, (weight, bias), largest and largest.rows)
         return Map(tensor, op.outputs, height, width, x.images)
 
-    def dense(self, x: Map, name: str, activation: Activation = "none", weights: Weights | None = None) -> Map:
+    def dense(
+        self, x: Map, name: str, activation: Activation = "none", weights: Weights | None = None, float32: bool = False
+    ) -> Map:
         """A fully connected layer, as the convolution whose window is the whole map."""
         weight, bias = weights or self.weights(name)
         weight = weight.reshape(len(weight), x.channels, x.height, x.width)
-        return self.conv(x, name, activation, weights=(weight, bias), window=Window((x.height, x.width)))
+        return self.conv(
+            x, name, activation, weights=(weight, bias), window=Window((x.height, x.width)), float32=float32
+        )
 
     def max_pool(self, x: Map, window: Window) -> Map:
         tensor = self.graph.compute(pooling.max_pool, x.tensor, x.height, x.width, window=window)

@@ -7,6 +7,7 @@ from tvm_mrcnn.model.graph import Tensor, tensor_type
 from tvm_mrcnn.model.layers import Layers, Map
 from tvm_mrcnn.model.rpn import Rois
 from tvm_mrcnn.ops import level_routing
+from tvm_mrcnn.ops.conv import Activation
 from tvm_mrcnn.ops.roi_pool import Levels, RoiPool
 
 
@@ -19,11 +20,11 @@ def pool(layers: Layers, head: str, pyramid: Pyramid, rois: Rois) -> Map:
     maps = pyramid.maps[: len(config.roi_level_bounds) + 1]
     scales = tuple(1 / stride for stride in pyramid.strides[: len(maps)])
     levels = Levels(config.roi_level_bounds, config.inclusive_boxes)
-    plain = RoiPool(maps[0].channels, (side, side), scales, ratio, aligned, levels=levels)
+    plain = RoiPool(maps[0].channels, (side, side), scales, ratio, aligned, levels=levels, dtype=graph.dtype)
 
     def run(op: RoiPool, at: Rois, learned: list[Tensor]) -> Map:
         sizes = [1, *(extent for level in maps for extent in (level.height, level.width))]
-        result = tensor_type((at.count * side * side, op.stored_channels))
+        result = tensor_type((at.count * side * side, op.stored_channels), op.dtype)
         tensor = graph.call(op, f"{head}.pool", [*(level.tensor for level in maps), at.tensor, *learned], sizes, result)
         return Map(tensor, op.channels, side, side, at.count)
 
@@ -46,10 +47,11 @@ def pool(layers: Layers, head: str, pyramid: Pyramid, rois: Rois) -> Map:
 def _branches(layers: Layers, name: str, pooled: Map) -> list[Tensor]:
     """The offsets, and the modulation if the model has it."""
     outputs = []
-    for branch, activation in (("offset", "none"), ("mask", "sigmoid")):
+    activations: dict[str, Activation] = {"offset": "none", "mask": "sigmoid"}
+    for branch, activation in activations.items():
         if names := layers.numbered(f"{name}.{branch}{{}}"):
             x = pooled
             for hidden in names[:-1]:
                 x = layers.dense(x, hidden, "relu")
-            outputs.append(layers.dense(x, names[-1], activation).tensor)  # type: ignore[arg-type]
+            outputs.append(layers.dense(x, names[-1], activation, float32=True).tensor)
     return outputs

@@ -23,7 +23,7 @@ def heads(layers: Layers, pyramid: Pyramid) -> list[Map]:
     for x in pyramid.maps:
         for name in layers.numbered("rpn.conv{}"):
             x = layers.conv(x, name, "relu", largest=largest)
-        outputs.append(layers.conv(x, "rpn.predictor", weights=predictor, largest=largest))
+        outputs.append(layers.conv(x, "rpn.predictor", weights=predictor, largest=largest, float32=True))
     return outputs
 
 

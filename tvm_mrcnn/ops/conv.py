@@ -12,6 +12,7 @@ from tvm_mrcnn.ops.compute import (
     Compute,
     DerivedSizes,
     Expr,
+    as_type,
     ceil_div,
     f32,
     i64,
@@ -40,7 +41,13 @@ class Conv:
     residual: Literal["none", "same", "upsampled"] = "none"
     deformation: Deformation | None = None
     fixed_size: tuple[int, int] | None = None  # the input's height and width, where they never change
-    dense_channels: bool = False  # the input's channels are not padded: it is the picture
+    dense_channels: bool = False  # the input's channels are not padded: it is the picture, always float32
+    dtype: str = "float32"  # of the maps and weights. Sums, bias and offsets are float32 at every precision
+    float32_output: bool = False  # for what box arithmetic and sampling positions read
+
+    @property
+    def output_dtype(self) -> str:
+        return "float32" if self.float32_output else self.dtype
 
     @property
     def stored_channels(self) -> int:
@@ -99,7 +106,7 @@ def conv(op: Conv, tiling: Tiling) -> Compute:
     def position(b: Expr, t: Expr, r: Expr) -> tuple[Expr, Expr, Expr]:
         return unravel(pixel(b, t, r), out_height, out_width)
 
-    x = matrix("x", op.stored_channels)
+    x = matrix("x", op.stored_channels, "float32" if op.dense_channels else op.dtype)
     inputs = [x]
     if op.deformation:
         offsets = matrix("offsets", round_up(op.deformation.channels(op.window), CHANNEL_MULTIPLE))
@@ -110,19 +117,19 @@ def conv(op: Conv, tiling: Tiling) -> Compute:
     else:
         columns = _columns(x, op, (height, width), grid, pixel, position)
 
-    weight = te.placeholder((panels, *op.window.kernel, depth, panel), name="weight")
+    weight = te.placeholder((panels, *op.window.kernel, depth, panel), op.dtype, "weight")
     bias = te.placeholder((op.stored_outputs,), name="bias")
     ky, kx, c = map(te.reduce_axis, [(0, n) for n in (*op.window.kernel, depth)], ("ky", "kx", "c"))
 
     def multiply(b: Expr, t: Expr, r: Expr, p: Expr, k: Expr) -> Expr:
         channel = c if op.groups == 1 else _first_channel(op, panel, p, tirx.min) + c
-        return te.sum(columns[b, t, r, ky, kx, channel] * weight[p, ky, kx, c, k], axis=[ky, kx, c])
+        return te.sum(f32(columns[b, t, r, ky, kx, channel]) * f32(weight[p, ky, kx, c, k]), axis=[ky, kx, c])
 
     product = te.compute((*grid, panels, panel), multiply, "product")
 
     residual_row = pixel
     if op.residual != "none":
-        inputs.append(matrix("residual", op.stored_outputs))
+        inputs.append(matrix("residual", op.stored_outputs, op.dtype))
     if op.residual == "upsampled":
         residual_row = te.compute(
             grid, lambda b, t, r: _coarse_row(*position(b, t, r), out_height, out_width), "coarse"
@@ -131,9 +138,9 @@ def conv(op: Conv, tiling: Tiling) -> Compute:
     def finish(b: Expr, t: Expr, r: Expr, p: Expr, k: Expr) -> Expr:
         value = product[b, t, r, p, k] + bias[p * panel + k]
         if op.residual != "none":
-            value += inputs[-1][residual_row(b, t, r), p * panel + k]
+            value += f32(inputs[-1][residual_row(b, t, r), p * panel + k])
         exists = tirx.all(t < tiles, row(b, t, r) < rows)
-        return placed(activate(value, op.activation), exists, row(b, t, r), p * panel + k)
+        return placed(activate(value, op.activation).astype(op.output_dtype), exists, row(b, t, r), p * panel + k)
 
     result = te.compute(product.shape, finish, "result")
     return Compute([*inputs, weight, bias], sizes, result, (rows, op.stored_outputs), derived)
@@ -157,14 +164,18 @@ def _columns(
         corner = te.compute(grid, lambda b, t, r: window.source_row(*position(b, t, r), 0, 0, *extent), "origin")
         dy, dx = window.dilation
         return te.compute(
-            shape, lambda b, t, r, ky, kx, c: x[corner[b, t, r] + ky * dy * width + kx * dx, c], "columns"
+            shape,
+            lambda b, t, r, ky, kx, c: x[corner[b, t, r] + ky * dy * width + kx * dx, c].astype(op.dtype),
+            "columns",
         )
     origin = te.compute(
         shape[:-1], lambda b, t, r, ky, kx: window.source_row(*position(b, t, r), ky, kx, height, width), "origin"
     )
     return te.compute(
         shape,
-        lambda b, t, r, ky, kx, c: tirx.if_then_else(origin[b, t, r, ky, kx] >= 0, x[origin[b, t, r, ky, kx], c], 0.0),
+        lambda b, t, r, ky, kx, c: tirx.if_then_else(
+            origin[b, t, r, ky, kx] >= 0, x[origin[b, t, r, ky, kx], c], as_type(0, op.dtype)
+        ),
         "columns",
     )
 
@@ -194,7 +205,7 @@ def _first_channel(op: Conv, panel: int, index: Expr, smaller: Callable) -> Expr
 def pack_weight(op: Conv, panel: int, weight: np.ndarray) -> np.ndarray:
     """PyTorch's (outputs, channels / groups, kh, kw) as `conv` reads it. Zeros keep the groups of a panel apart."""
     depth, per_group = panel_depth(op, panel), op.outputs // op.groups
-    spread = np.zeros((op.stored_outputs, depth, *op.window.kernel), np.float32)
+    spread = np.zeros((op.stored_outputs, depth, *op.window.kernel), op.dtype)
     if op.groups == 1:
         spread[: op.outputs, : op.channels] = weight
     else:

@@ -63,7 +63,7 @@ def sampled_columns(
         group = (
             0 if deformation.groups == 1 else tirx.min(c // (channels // deformation.groups), deformation.groups - 1)
         )
-        terms = [x[rows[b, t, r, ky, kx, group, n], c] * weights[b, t, r, ky, kx, group, n] for n in range(4)]
-        return sum(terms[1:], terms[0])
+        terms = [f32(x[rows[b, t, r, ky, kx, group, n], c]) * weights[b, t, r, ky, kx, group, n] for n in range(4)]
+        return sum(terms[1:], terms[0]).astype(x.dtype)
 
     return te.compute((*grid, *window.kernel, x.shape[1]), sample, "columns")

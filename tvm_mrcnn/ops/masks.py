@@ -32,7 +32,7 @@ def probabilities(
 
     def partial_sum(d: Expr, cell: Expr, part: Expr, k: Expr) -> Expr:
         c = step * lanes + k
-        return te.sum(upsampled[d * pooled * pooled + cell, part * channels + c] * weight[row(d), c], step)
+        return te.sum(f32(upsampled[d * pooled * pooled + cell, part * channels + c]) * weight[row(d), c], step)
 
     partial = te.compute((labels.shape[0], pooled * pooled, 4, lanes), partial_sum, "partial")
     logits = te.compute(partial.shape[:3], lambda d, cell, part: te.sum(partial[d, cell, part, lane], lane), "logits")

@@ -56,6 +56,7 @@ class RoiPool:
     levels: Levels = Levels()
     gamma: float | None = None  # given: a row of offsets per RoI, every bin's x and then y, in RoI sizes over gamma
     modulated: bool = False  # a row of factors per RoI, one per bin
+    dtype: str = "float32"  # of the maps and the output
 
     @property
     def stored_channels(self) -> int:
@@ -67,7 +68,7 @@ def roi_pool(op: RoiPool) -> Compute:
     `corner_row` and `corner_weight` per sample; `pooled` and `result`. Axis 0 is y and axis 1 is x.
     """
     derived, bins, channels = DerivedSizes(), op.size[0] * op.size[1], op.stored_channels
-    maps = [matrix(f"map{level}", channels) for level in range(len(op.scales))]
+    maps = [matrix(f"map{level}", channels, op.dtype) for level in range(len(op.scales))]
     images, sides = size("images"), [(size(f"height{level}"), size(f"width{level}")) for level in range(len(maps))]
     rois = matrix("rois", 5)
     offsets = matrix("offsets", round_up(2 * bins, CHANNEL_MULTIPLE)) if op.gamma is not None else None
@@ -115,7 +116,7 @@ def roi_pool(op: RoiPool) -> Compute:
 
     def pool(r: Expr, y: Expr, x: Expr, c: Expr) -> Expr:
         def sample(source: te.Tensor) -> Expr:
-            terms = [source[rows[r, y, x, i, j, n], c] * weights[r, y, x, i, j, n] for n in range(4)]
+            terms = [f32(source[rows[r, y, x, i, j, n], c]) * weights[r, y, x, i, j, n] for n in range(4)]
             return sum(terms[1:], terms[0])
 
         value = branch(level[r], [sample(source) for source in maps])
@@ -130,7 +131,7 @@ def roi_pool(op: RoiPool) -> Compute:
         factor = f32(1) if factors is None else factors[r, y * op.size[1] + x]
         if op.mode == "avg":
             factor /= tirx.max(span[r, 0, _SAMPLES] * span[r, 1, _SAMPLES], 1.0)
-        return placed(pooled[r, y, x, c] * factor, True, r * bins + y * op.size[1] + x, c)
+        return placed((pooled[r, y, x, c] * factor).astype(op.dtype), True, r * bins + y * op.size[1] + x, c)
 
     inputs = [*maps, *(tensor for tensor in (rois, offsets, factors) if tensor is not None)]
     sizes = [images, *(side for pair in sides for side in pair)]
