@@ -128,6 +128,8 @@ def test_deformable_pooling(kind, branches, derived):
         ("roi_head.bbox_head.loss_cls", "dict(type='SeesawLoss')"),
         ("roi_head.bbox_head.num_classes", "80"),
         ("roi_head.bbox_roi_extractor.roi_layer.pool_mode", "'max'"),
+        ("roi_head.bbox_roi_extractor.featmap_strides", "[8, 16, 32]"),
+        ("roi_head.mask_roi_extractor.featmap_strides", "[4, 8, 16]"),
         ("roi_head.mask_roi_extractor.finest_scale", "28"),
         ("roi_head.mask_head.upsample_cfg", "dict(type='carafe')"),
         ("roi_head.mask_head", "None"),
@@ -261,6 +263,12 @@ def test_class_names_from_metadata_or_config(load, derived):
     stale = load({"state_dict": STATE, "meta": {"CLASSES": ["a"]}})
     assert stale.class_names == ("class_0", "class_1", "class_2")
     assert "names 1 classes but predicts 3" in stale.warnings[0]
+
+
+def test_a_missing_level_of_deformable_pooling():
+    state = {key: array for key, array in mmdet_state(pooling=["offset"]).items() if "roi_layers.3" not in key}
+    with pytest.raises(CheckpointError, match="pooling layers for 3 levels"):
+        checkpoints.from_state(state)
 
 
 def test_version_1_is_refused():

@@ -8,7 +8,11 @@ from pycocotools import mask as rle
 from tvm_mrcnn import Module
 from tvm_mrcnn.agreement import Answers, compare
 
-pytestmark = pytest.mark.shared
+pytestmark = [
+    pytest.mark.shared,
+    pytest.mark.filterwarnings("ignore:__array__ implementation:DeprecationWarning"),  # in pycocotools
+    pytest.mark.filterwarnings("ignore:The file does not record BatchNorm's epsilon"),  # they were recorded with 1e-5
+]
 
 NAMES = ["torchvision", "torchvision_v2", "maskrcnn_benchmark", "mmdet", "mmdet_dcnv2", "mmdet_mdpool", "detectron2"]
 

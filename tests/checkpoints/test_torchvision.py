@@ -178,7 +178,7 @@ def test_bad_weights(changes, message):
     ("overrides", "error", "message"),
     [
         ({"score_treshold": 0.5}, InputError, "Did you mean score_threshold"),
-        ({"roi_level_bounds": [100]}, CheckpointError, "needs 3 values"),
+        ({"roi_level_bounds": [1, 2, 3, 4, 5]}, CheckpointError, "4 values at most"),
         ({"box_pool_size": 5}, CheckpointError, "fc6.* box_pool_size 5"),
     ],
 )

@@ -101,6 +101,13 @@ def test_detectron2_published_quirks():
     assert spec.config.pixel_mean == (1, 2, 3)
 
 
+def test_pooling_from_other_levels(derived):
+    spec = derived(DETECTRON2, {"MODEL.ROI_HEADS.IN_FEATURES": ["p2", "p3", "p4", "p5", "p6"]})
+    assert spec.config.roi_level_bounds == pytest.approx((112, 224, 448, 896))
+    spec = derived(BENCHMARK, {f"MODEL.ROI_{head}_HEAD.POOLER_SCALES": "(0.25, 0.125)" for head in ("BOX", "MASK")})
+    assert spec.config.roi_level_bounds == pytest.approx((224 * (0.5 - 1e-6),), abs=1e-9)  # where its formula steps
+
+
 def test_class_agnostic_heads(derived):
     rows = {"box_predictor.bbox_pred": 4, "mask_head.predictor": 1}
     state = {key: array[: rows.get(key.split(".", 1)[1].rpartition(".")[0])] for key, array in DETECTRON2.items()}

@@ -37,7 +37,7 @@ class Architecture:
         """The deformable pooling layers of a head: none, one for all levels, or one per level."""
         if self.has(rf"{head}\.pool\."):
             return [f"{head}.pool"]
-        return self.series(f"{head}.pool", len(self.pyramid)) if self.has(rf"{head}\.pool\d") else []
+        return self.series(f"{head}.pool")
 
     def pool_branches(self, head: str) -> list[list[str]]:
         """The chains of fully connected layers in those."""

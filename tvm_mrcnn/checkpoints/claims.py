@@ -42,9 +42,8 @@ class Claims:
     def masks(self, key: str, present: bool) -> None:
         self._exactly(key, present, r"mask\.logits", ["mask.logits"] * present)
 
-    def pooling(self, key: str, kind: str, head: str, branches: Iterable[str]) -> None:
-        levels = range(len(self._architecture.pyramid))
-        firsts = (f"{head}.pool{level}.{branch}0" for branch in branches for level in levels)
+    def pooling(self, key: str, kind: str, head: str, branches: Iterable[str], levels: int) -> None:
+        firsts = (f"{head}.pool{level}.{branch}0" for branch in branches for level in range(levels))
         self._exactly(key, kind, rf"{head}\.pool\d+\.[a-z]+0", firsts)
 
     def classes(self, key: str, count: Any, counts_background: bool = False) -> None:

@@ -156,7 +156,6 @@ def _refuse_unsupported(config: Section, strides: Sequence[int]) -> None:
     model.allow("ROI_BOX_HEAD.NAME", "FastRCNNConvFCHead", default="")
     model.allow("FPN.IN_FEATURES", [f"res{n}" for n in numbers[:-1]], default=[])
     model.allow("RPN.IN_FEATURES", [f"p{n}" for n in numbers], default=["res4"])
-    model.allow("ROI_HEADS.IN_FEATURES", [f"p{n}" for n in numbers[:-1]], default=["res4"])
     if not model.get("ROI_BOX_HEAD.NUM_FC"):
         raise model.refusal("ROI_BOX_HEAD.NUM_FC", "the box head needs a fully connected layer")
     sections = ["MODEL", "TEST", *(f"MODEL.{name}" for name in _SECTIONS.split())]
@@ -186,6 +185,10 @@ def _copy_settings(settings: Settings, config: Section, strides: Sequence[int]) 
     for head in ("box", "mask"):
         pooler = config.get(f"MODEL.ROI_{head.upper()}_HEAD.POOLER_TYPE", _POOLERS[0])
         settings.read(f"{head}_pool_aligned", functools.partial(bool, pooler == "ROIAlignV2"))
+
+    levels = [f"p{stride.bit_length() - 1}" for stride in strides]
+    pooled = config.leading("MODEL.ROI_HEADS.IN_FEATURES", levels, default=["res4"])
+    settings.read("roi_level_bounds", lambda: level_bounds(strides[:pooled], 224, 1e-8))
 
     anchors = config.section("MODEL.ANCHOR_GENERATOR")
     settings.read("anchor_sizes", lambda: _per_level(anchors.get("SIZES"), len(strides)))

@@ -130,7 +130,7 @@ def _read_settings(settings: Settings, layers: Layers, checkpoint: Checkpoint, p
         config = yaml_file.read_file(path)
         _refuse_unsupported(config, strides)
         _check_claims(config, layers)
-        _copy_settings(settings, config)
+        _copy_settings(settings, config, strides)
     if "rpn_post_nms_top_n" in settings.overrides and "rpn_level_post_nms_top_n" not in settings.overrides:
         # Otherwise the limit on each level would quietly hold a raised total down.
         limit, total = settings.config.rpn_level_post_nms_top_n, settings.config.rpn_post_nms_top_n
@@ -150,15 +150,15 @@ def _assume_stock(settings: Settings, layers: Layers) -> None:
 def _refuse_unsupported(config: Section, strides: Sequence[int]) -> None:
     for key, allowed in _SUPPORTED.items():
         config.allow(key, *allowed)
-    model, scales = config.section("MODEL"), [1 / stride for stride in strides[:-1]]
+    model, scales = config.section("MODEL"), [1 / stride for stride in strides]
     model.allow("BACKBONE.CONV_BODY", "R-50-FPN", "R-101-FPN", "R-152-FPN", default="R-50-C4")
     model.allow("RPN.ANCHOR_STRIDE", strides, default=(16,))
     model.allow("ROI_BOX_HEAD.FEATURE_EXTRACTOR", _TWO_LAYERS, _CONVOLUTIONS, default=_C4_HEAD)
     model.allow("ROI_BOX_HEAD.PREDICTOR", "FPNPredictor", default="FastRCNNPredictor")
-    model.allow("ROI_BOX_HEAD.POOLER_SCALES", scales, default=(1 / 16,))
+    pooled = model.leading("ROI_BOX_HEAD.POOLER_SCALES", scales, default=(1 / 16,))
     if model.get("MASK_ON"):
         model.allow("ROI_MASK_HEAD.FEATURE_EXTRACTOR", "MaskRCNNFPNFeatureExtractor", default=_C4_HEAD)
-        model.allow("ROI_MASK_HEAD.POOLER_SCALES", scales, default=(1 / 16,))
+        model.allow("ROI_MASK_HEAD.POOLER_SCALES", scales[:pooled], default=(1 / 16,))
         model.allow("ROI_MASK_HEAD.SHARE_BOX_FEATURE_EXTRACTOR", False, default=True)
     for key in ("RPN.NMS_THRESH", "ROI_HEADS.NMS"):
         if model.get(key) == 0:
@@ -183,7 +183,7 @@ def _check_claims(config: Section, layers: Layers) -> None:
         claims.series("ROI_MASK_HEAD.CONV_LAYERS", np.size(widths), "mask.conv")
 
 
-def _copy_settings(settings: Settings, config: Section) -> None:
+def _copy_settings(settings: Settings, config: Section, strides: Sequence[int]) -> None:
     # Where the framework's defaults are not those of the stock config.
     settings.assume(rpn_pre_nms_top_n=6000, rpn_post_nms_top_n=2000, deform_modulated=False)
     settings.assume(box_pool_size=14, box_sampling_ratio=0, mask_sampling_ratio=0)
@@ -191,6 +191,8 @@ def _copy_settings(settings: Settings, config: Section) -> None:
     settings.read("channel_order", lambda: "bgr" if config.get("INPUT.TO_BGR255", True) else "rgb")
     settings.read("pixel_range", lambda: 1 if config.get("INPUT.TO_BGR255", True) else 255)
     settings.read("size_divisor", lambda: config.get("DATALOADER.SIZE_DIVISIBILITY") or 1)
+    pooled = len(config.get("MODEL.ROI_BOX_HEAD.POOLER_SCALES"))
+    settings.read("roi_level_bounds", lambda: level_bounds(strides[:pooled], 224, 1e-6))
     for head in ("box", "mask"):
         settings.read(f"{head}_pool_aligned", lambda: False)  # no config can change it
     if config.get("MODEL.ROI_MASK_HEAD.POSTPROCESS_MASKS"):

@@ -138,13 +138,14 @@ def _read_heads(settings: Settings, roi_head: Section, layers: Layers) -> set[An
     check_keys(roi_head, "bbox_roi_extractor bbox_head mask_roi_extractor mask_head")
     box_extractor, mask_head = roi_head.section("bbox_roi_extractor"), roi_head.section("mask_head")
     epsilons = _read_box_head(settings, roi_head.section("bbox_head"), layers)
-    _read_extractor(settings, box_extractor, "box", layers)
-    levels = len(layers.architecture.pyramid)
+    box_extractor.allow_kind("SingleRoIExtractor")
+    levels = box_extractor.leading("featmap_strides", layers.architecture.strides)
+    _read_extractor(settings, box_extractor, "box", layers, levels)
     settings.read("roi_level_bounds", lambda: level_bounds(box_extractor.get("finest_scale", 56), levels))
     if mask_head:
         epsilons |= _read_mask_head(mask_head, layers)
         extractor = roi_head.section("mask_roi_extractor") or box_extractor
-        _read_extractor(settings, extractor, "mask", layers)
+        _read_extractor(settings, extractor, "mask", layers, levels)
         extractor.allow("finest_scale", box_extractor.get("finest_scale", 56), default=56)
     Claims(roi_head, layers).masks("mask_head", bool(mask_head))
     return epsilons
@@ -185,16 +186,16 @@ def _read_mask_head(head: Section, layers: Layers) -> set[Any]:
     return epsilons
 
 
-def _read_extractor(settings: Settings, extractor: Section, head: str, layers: Layers) -> None:
+def _read_extractor(settings: Settings, extractor: Section, head: str, layers: Layers, levels: int) -> None:
     extractor.allow_kind("SingleRoIExtractor")
     check_keys(extractor, "roi_layer out_channels featmap_strides finest_scale")
-    extractor.allow("featmap_strides", layers.architecture.strides[:-1])
+    extractor.allow("featmap_strides", layers.architecture.strides[:levels])
     layer = extractor.section("roi_layer")
     kind = layer.allow_kind(*_POOL_BRANCHES)
     free = "output_size out_size sampling_ratio sample_num"
     free += " aligned use_torchvision" if kind == "RoIAlign" else " output_channels deform_fc_channels gamma"
     check_keys(layer, free, pool_mode="avg")
-    Claims(layer, layers).pooling("type", kind, head, _POOL_BRANCHES[kind])
+    Claims(layer, layers).pooling("type", kind, head, _POOL_BRANCHES[kind], levels)
     settings.read(f"{head}_pool_size", lambda: _side(layer))
     settings.read(f"{head}_sampling_ratio", lambda: max(0, layer.first("sampling_ratio", "sample_num", default=0)))
     settings.read(f"{head}_pool_aligned", lambda: layer.get("aligned", True))

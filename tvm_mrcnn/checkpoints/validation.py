@@ -61,11 +61,18 @@ def check_settings(weights: Mapping[str, np.ndarray], config: ModelConfig) -> No
             f"{json.dumps(config.anchor_sizes)} and aspect_ratios {json.dumps(config.aspect_ratios)} make {counts}. "
             "Give those of training with --set anchor_sizes=[[...],...] (a list per level) --set aspect_ratios=[...]."
         )
-    if len(config.roi_level_bounds) != len(architecture.pyramid) - 1:
+    pooled = len(config.roi_level_bounds) + 1
+    if pooled > levels:
         raise CheckpointError(
-            f"RoIs are pooled from {len(architecture.pyramid)} levels, so roi_level_bounds needs "
-            f"{len(architecture.pyramid) - 1} values, not {len(config.roi_level_bounds)}."
+            f"The pyramid has {levels} levels, so roi_level_bounds takes {levels - 1} values at most."
         )
+    for head in ("box", "mask"):
+        pools = architecture.pools(head)
+        if pools not in ([], [f"{head}.pool"]) and len(pools) != pooled:
+            raise CheckpointError(
+                f"The {head} head has deformable pooling layers for {len(pools)} levels, but roi_level_bounds has "
+                f"values for {pooled}. Either some layers are missing, or it needs {len(pools) - 1} values."
+            )
 
 
 def check_shapes(
@@ -185,8 +192,6 @@ class _Shapes:
             self.layer("mask.logits", outputs, 1, rows, why)
 
     def check_pools(self, head: str, width: int, size: int) -> None:
-        if len(self.architecture.pools(head)) > len(self.architecture.pyramid):
-            self.problems.append(f"The {head} head has more pooling layers than the pyramid has levels.")
         for first, *middle, last in self.architecture.pool_branches(head):
             why = f" for {head}_pool_size {size}"
             channels = self.chain(middle, self.layer(first, width * size * size, why=why))

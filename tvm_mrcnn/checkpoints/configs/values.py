@@ -1,6 +1,6 @@
 """A config's values, among them those that only running its code would tell."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -106,6 +106,11 @@ class Section:
                 f"{self.name(key)} in {self.file} {verb} {value!r}, which is not supported. "
                 f"It must be {' or '.join(map(repr, allowed))}."
             )
+
+    def leading(self, key: str, items: Sequence[Any], default: Any = ...) -> int:
+        """Refuses all values but the first few of `items`, and returns how many there are."""
+        self.allow(key, *(items[:count] for count in range(len(items), 0, -1)), default=default)
+        return len(self.get(key, items if default is ... else default))
 
     def allow_kind(self, *allowed: str, key: str = "type") -> str:
         """Refuses all classes but these, of which the first is the default."""
