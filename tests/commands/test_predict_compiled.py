@@ -5,9 +5,12 @@ import subprocess
 import sys
 
 import numpy as np
+import pytest
 from PIL import Image
 
+import tvm_mrcnn
 from tvm_mrcnn import Module
+from tvm_mrcnn.agreement import compare
 
 # The process reports its own peak: that of wait4 starts from the parent's size.
 MEASURED = """
@@ -51,3 +54,26 @@ def test_100_detections_on_a_large_photo_take_under_1_gb(tiny_artifact, tmp_path
     rows = json.loads((tmp_path / "out.json").read_text())
     assert [row["segmentation"]["size"] for row in rows] == [[3000, 4000]] * 100
     assert int(done.stdout) * 1024 < 1e9
+
+
+@pytest.mark.full
+def test_a_model_of_four_channels(tmp_path):
+    import tiny_models
+    import torch
+
+    mean, std = [0.4, 0.5, 0.45, 0.3], [0.2, 0.3, 0.25, 0.35]
+    model = tiny_models.mask_rcnn_model(basic=True, channels=4, image_mean=mean, image_std=std)
+    torch.save(model.state_dict(), tmp_path / "model.pth")
+    settings = {"pixel_mean": mean, "pixel_std": std}
+    artifact = tvm_mrcnn.compile_model(
+        tmp_path / "model.pth", out=tmp_path / "model", settings=settings, **tiny_models.SIZES
+    )
+    pixels = tiny_models.picture(96, 128, channels=4)
+    Image.fromarray(pixels).save(tmp_path / "four.png")
+    photo(tmp_path / "three.png", (90, 70))
+    with torch.no_grad():
+        report = compare(Module.load(artifact)(tmp_path / "four.png"), model([tiny_models.as_tensor(pixels)])[0])
+    assert report.ok and report.expected, report
+    done = python(tmp_path, "-m", "tvm_mrcnn.predict", artifact, "*.png", "--draw", "drawn")
+    assert done.returncode == 1 and "takes 4 channels, not 3" in done.stderr
+    assert [path.name for path in (tmp_path / "drawn").iterdir()] == ["four.png"]
