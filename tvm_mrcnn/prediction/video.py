@@ -75,7 +75,7 @@ def _decode(path: Path, container: Any, stream: Any) -> Iterator[Any]:
     if damaged:
         raise InputError(f"{path} is damaged: {damaged} frame(s) could not be decoded.")
     # Some formats end without a word where the file was cut. The others only guess their length.
-    length, slack = (container.duration or 0) / 1e6, max(1, 2 / _rate(stream))
+    length, slack = (container.duration or 0) / 1e6, max(1.0, 2 / float(_rate(stream)))
     if end is not None and end < length - slack and container.format.name.startswith(("matroska", "mov")):
         raise InputError(f"{path} is cut off: it ends after {end:.1f} of its {length:.1f} seconds.")
 
