@@ -1,26 +1,80 @@
-"""Which algorithm a convolution gets, and with which knobs, before any tuning."""
+"""Which algorithm a convolution gets and with which knobs: the defaults, and what tuning may try."""
+
+import math
+from typing import Any
 
 from tvm_mrcnn.ops import winograd
+from tvm_mrcnn.ops.compute import ceil_div
 from tvm_mrcnn.ops.conv import Conv
 from tvm_mrcnn.schedules.llvm.conv import DirectKnobs
 from tvm_mrcnn.schedules.llvm.tiles import default_tile, largest_divisor
 from tvm_mrcnn.schedules.llvm.winograd import WinogradKnobs
 from tvm_mrcnn.targets import Target
 
+_TASKS = 16  # a layer of the usual size is cut into at least so many, for as many cores
+# Costs in multiply-adds, measured roughly on an AVX-512 server: of taking a value through one of Winograd's
+# transforms and the cache, and of fetching a weight from memory.
+_TRANSFORM_COST, _WEIGHT_COST = 48, 20
+
 
 def convolution_knobs(op: Conv, pixels: int, target: Target) -> DirectKnobs | WinogradKnobs:
-    rows, vectors = default_tile(target, op.stored_outputs)
     if winograd.applies(op):
-        small = op.channels * op.outputs <= 64 * 64
-        return WinogradKnobs(4, rows, vectors, 3 if small else 16, not small)
-    if op.groups > 1:
-        return DirectKnobs(10, 1, 2, 0, 1)
-    if op.window.taps * op.channels > 4608:
-        return DirectKnobs(
-            rows,
-            vectors,
-            32,
-            largest_divisor(op.stored_channels, 256),
-            largest_divisor(op.stored_outputs // (vectors * target.lanes), 4),
-        )
-    return DirectKnobs(rows, vectors, 8, 0, 1)
+        # Larger patches are no faster on large maps, and cost accuracy and memory.
+        patch = min((2, 4, 5), key=lambda m: _winograd_cost(op, pixels, m))
+        if _winograd_cost(op, pixels, patch) < 9 * op.stored_channels * op.stored_outputs * (pixels + _WEIGHT_COST):
+            return _winograd_knobs(op, patch, target)
+    return direct_knobs(op, pixels, target)
+
+
+def _winograd_cost(op: Conv, pixels: int, m: int) -> float:
+    if op.fixed_size:
+        patches = pixels / math.prod(op.fixed_size) * math.prod(ceil_div(side, m) for side in op.fixed_size)
+    else:
+        patches = (math.sqrt(pixels) / m + 0.5) ** 2
+    pairs, values = op.stored_channels * op.stored_outputs, op.stored_channels + op.stored_outputs
+    return (m + 2) ** 2 * (pairs * (patches + _WEIGHT_COST) + values * patches * _TRANSFORM_COST)
+
+
+def _winograd_knobs(op: Conv, m: int, target: Target) -> WinogradKnobs:
+    rows, vectors = default_tile(target, op.stored_outputs)
+    frequencies = (m + 2) ** 2
+    if 4 * frequencies * op.stored_channels * op.stored_outputs <= target.cache_bytes:
+        return WinogradKnobs(m, rows, vectors, 2, shared=False)
+    # Some 120 patches make up for reading the weights, and their spectra still fit a shared cache.
+    return WinogradKnobs(m, rows, vectors, 120 // rows, shared=True)
+
+
+def direct_knobs(op: Conv, pixels: int, target: Target) -> DirectKnobs:
+    if op.groups > 1:  # a narrow panel holds few zeros between its groups
+        return DirectKnobs(default_tile(target, target.lanes)[0], 1, 1, op.stored_outputs // target.lanes)
+    rows, vectors = default_tile(target, op.stored_outputs)
+    width, length = vectors * target.lanes, op.window.taps * op.stored_channels
+    panels = op.stored_outputs // width
+    # A block's inputs and a panel of weights must stay in cache, together with the next of each.
+    fitting = (target.cache_bytes * 3 // 8 // (4 * length) - width // 2) // rows
+    if fitting >= 4 or op.stored_channels < 64:
+        tiles, band, depth = max(min(fitting, 8), 1), panels if op.gathers else 1, 0
+    else:
+        tiles, band = 192 // rows, largest_divisor(panels, 256 // width)
+        depth = largest_divisor(op.stored_channels // 16, target.cache_bytes // (1 << 16)) * 16
+    tiles = min(tiles, ceil_div(pixels * (panels // band), rows * _TASKS))
+    return DirectKnobs(rows, vectors, max(tiles, 1), band, depth)
+
+
+def convolution_candidates(op: Conv, target: Target) -> dict[type, dict[str, list[Any]]]:
+    def divisors(value: int, options: tuple[int, ...]) -> list[int]:
+        return [option for option in options if value % option == 0]
+
+    common: dict[str, list[Any]] = {
+        "rows": [4, 5, 6, 7, 8, 10, 12, 14],
+        "vectors": divisors(op.stored_outputs // target.lanes, (1, 2, 3, 4, 6)),
+        "tiles": [1, 2, 3, 4, 6, 8, 12, 16, 20, 24, 32],
+        "unroll": [1, 2, 4, 8],
+        "prefetch": [False, True],
+    }
+    panels = divisors(op.stored_outputs // target.lanes, (1, 2, 4, 8, 16))
+    depths = [0, *divisors(op.stored_channels, (64, 128, 256, 512))] if op.groups == 1 else [0]
+    spaces: dict[type, dict[str, list[Any]]] = {DirectKnobs: {**common, "panels": panels, "depth": depths}}
+    if winograd.applies(op):
+        spaces[WinogradKnobs] = {**common, "patch": list(winograd.PATCH_SIZES), "shared": [False, True]}
+    return spaces

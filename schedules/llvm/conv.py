@@ -1,15 +1,19 @@
-"""Direct convolution, plain or deformable, and dense layers."""
+"""Direct convolution, plain or deformable, and dense layers.
+
+The loops, outermost first: block of pixels, band of panels, [pass over some channels,] panel, tile, the sum, and
+the register tile. A thread takes a run of (block, band) pairs.
+"""
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
-from tvm import s_tir, tirx
+from tvm import tirx
 
 from tvm_mrcnn.ops import conv as ops
-from tvm_mrcnn.ops.compute import i64
+from tvm_mrcnn.ops.compute import Expr, ceil_div, i64
 from tvm_mrcnn.ops.conv import Conv, Tiling
 from tvm_mrcnn.ops.kernel import Kernel
-from tvm_mrcnn.ops.window import Window
-from tvm_mrcnn.schedules.llvm.tiles import SumLoop, default_tile, vectorize_rows
+from tvm_mrcnn.schedules.llvm.tiles import SumLoop, check_tile, vectorize_rows
 from tvm_mrcnn.schedules.lowering import Loop, Lowering
 from tvm_mrcnn.targets import Target
 
@@ -17,113 +21,137 @@ from tvm_mrcnn.targets import Target
 @dataclass(frozen=True)
 class DirectKnobs:
     rows: int  # of the register tile
-    vectors: int
-    tiles: int  # per block, at most
-    depth: int  # input channels summed in one pass over a block; 0 takes the whole sum in one
-    panels: int  # that share such a pass
+    vectors: int  # of the register tile, and so of a panel of weights
+    tiles: int  # per block, at most. Each panel is read once per block
+    panels: int = 1  # per band. Gathered columns are built once per band
+    depth: int = 0  # channels of one tap per pass, for sums too long for the cache; 0 keeps the sum in registers
     unroll: int = 4
-    prefetch: int = 7
+    prefetch: bool = True
 
-    @classmethod
-    def default(cls, op: Conv, target: Target) -> "DirectKnobs":
-        rows, vectors = default_tile(target, op.stored_outputs)
-        return cls(rows, vectors, 16, 0, 1)
+
+class _Nest(NamedTuple):
+    """Where the innermost sum runs."""
+
+    block: Expr
+    panel: Expr  # counted over all bands
+    panel_in_band: Expr
+    tile: Expr
+    tap: Expr
+    part: Expr  # the pass within a tap
 
 
 def build(op: Conv, knobs: DirectKnobs, target: Target) -> Kernel:
-    panel = knobs.vectors * target.lanes
-    low = Lowering(ops.conv(op, Tiling(knobs.rows, panel, knobs.tiles, 2 if op.gathers else 1)))
-    _schedule(low, op, knobs, target.lanes)
-    kind = "dcn" if op.deformation else "conv"
+    width = check_tile(op, knobs.rows, knobs.vectors, target)
+    depth = ops.panel_depth(op, width)
+    if op.stored_outputs % (width * knobs.panels) or depth % (knobs.depth or 1) or (knobs.depth and op.groups > 1):
+        raise ValueError(f"{knobs} does not divide {op}")
+    low = Lowering(ops.conv(op, Tiling(knobs.rows, width, knobs.tiles, 2, knobs.depth)))
+    total, nest = _schedule(low, op, knobs, target.lanes)
+    if knobs.prefetch:
+        _prefetch(low, total, nest, op, knobs, width)
     return Kernel(
         low.kernel(),
-        f"{kind}{op.window.kernel[0]}x{op.window.kernel[1]}_{op.channels}_{op.outputs}",
-        lambda weight, bias: [ops.pack_weight(op, panel, weight), ops.pack_bias(op, bias)],
-        flops_per_row=2 * op.window.taps * ops.panel_depth(op, panel) * op.stored_outputs,
+        f"{'dcn' if op.deformation else 'conv'}{op.window.kernel[0]}x{op.window.kernel[1]}_{op.channels}_{op.outputs}",
+        lambda weight, bias: [ops.pack_weight(op, width, weight), ops.pack_bias(op, bias)],
+        flops_per_row=2 * op.window.taps * depth * op.stored_outputs,
         overwrites=1 + bool(op.deformation) if op.residual == "same" else None,
     )
 
 
-def _schedule(low: Lowering, op: Conv, knobs: DirectKnobs, lanes: int) -> None:
+def _schedule(low: Lowering, op: Conv, knobs: DirectKnobs, lanes: int) -> tuple[SumLoop, _Nest]:
     sch, stage = low.sch, low.sch.get_sblock
     product, result = stage("product"), stage("result")
     if not op.gathers:
         sch.compute_inline(stage("columns"))
-
-    # block > band of panels > [pass over the channels >] panel > tile > the sum > registers
     block, tile, row, panel, k = sch.get_loops(result)
     band, panel = sch.split(panel, [None, knobs.panels])
     sch.reorder(block, band, panel, tile, row, k)
-    tile_loops = [tile]
+    vectorize_rows(sch, result, lanes)
+    tile_loops, passes = [tile], None
+
+    sch.compute_at(product, band if knobs.depth else tile, preserve_unit_loops=True)
     if knobs.depth:
-        sch.compute_at(product, band, preserve_unit_loops=True)
-        *_, tile, row, panel, k, ky, kx, c = sch.get_loops(product)
-        passes, c = sch.split(c, [None, knobs.depth])
-        sch.reorder(ky, kx, passes, panel, tile, c, row, k)
+        *_, tile, row, panel, k, ky, kx, passes = sch.get_loops(product)
+        sch.reorder(ky, kx, passes, panel, tile, row, k)
+        vectorize_rows(sch, product, lanes)
         tile_loops.append(tile)
+        registers = stage("partial")
+        sch.compute_at(registers, tile, preserve_unit_loops=True)
+        *_, row, _, k, c = sch.get_loops(registers)
+        sch.reorder(c, row, k)
     else:
-        sch.compute_at(product, tile, preserve_unit_loops=True)
-        sch.set_scope(product, 0, "local")
+        registers = product
         *_, row, _, k, ky, kx, c = sch.get_loops(product)
         sch.reorder(ky, kx, c, row, k)
-    vectorize_rows(sch, product, lanes)
-    vectorize_rows(sch, result, lanes)
+    sch.set_scope(registers, 0, "local")
+    vectorize_rows(sch, registers, lanes)
     total = SumLoop(low, c, knobs.unroll)
 
+    tables = ["coarse"] if op.residual == "upsampled" else []
     if op.gathers:
-        tile_loops.append(_schedule_columns(sch, op, block, lanes))
-    tables = ["origin"] * (not op.gathers and op.window != Window()) + ["coarse"] * (op.residual == "upsampled")
+        tile_loops.append(_gather_columns(low, op, band if passes is None else passes, lanes))
+    elif not op.contiguous:
+        tables.append("origin")
     for name in tables:
         sch.compute_at(stage(name), band, preserve_unit_loops=True)
         tile_loops.append(sch.get_loops(stage(name))[-2])
-    if op.gathers:  # a block's columns serve all its bands
-        sch.parallel(block)
-        b, n = low.index(block), low.index(band)
-    else:
-        bands = sch.get(band).extent
-        task = sch.fuse(block, band)
-        sch.parallel(task)
-        b, n = tirx.truncdiv(low.index(task), bands), tirx.truncmod(low.index(task), bands)
+
+    bands = sch.get(band).extent
+    task = sch.fuse(block, band)
+    sch.parallel(task)
     sch.decompose_reduction(product, ky)
-    tiles = low.compute.derived.get("block_tiles", i64(1))
+    if knobs.depth:
+        sch.decompose_reduction(registers, total.outer)
     for loop in tile_loops:
-        low.limit(loop, tiles)
-
-    weight, width = "weight", knobs.vectors * lanes
-    t, p, panels = low.index(tile), n * knobs.panels + low.index(panel), op.stored_outputs // width
-    usual = knobs.tiles * 2 // 3
-    if knobs.prefetch & 1 and knobs.depth:
-        wraps = low.index(panel) == knobs.panels - 1
-        channel = (low.index(passes) + i64(wraps)) * knobs.depth
-        start = [tirx.Select(wraps, p + 1 - knobs.panels, p + 1), low.index(ky), low.index(kx), channel, 0]
-        total.stream(weight, start, knobs.depth * width, t, tiles, usual)
-    elif knobs.prefetch & 1:
-        taps, tap = op.window.taps, low.index(ky) * op.window.kernel[1] + low.index(kx)
-        start = [tirx.truncmod(p + 1, panels), 0, 0, 0, 0]
-        total.stream(weight, start, taps * total.depth * width, t * taps + tap, tiles * taps, usual * taps)
-    below = (b * tiles + t + 1) * knobs.rows
-    if knobs.prefetch & 2 and not knobs.depth and op.window.taps == 1:
-        touched = "residual" if op.residual == "same" else "output"
-        total.tile(touched, [below, p * width], knobs.rows, width, op.stored_outputs)
-    if knobs.prefetch & 4 and op.window == Window() and not op.gathers:
-        if knobs.depth:
-            total.tile("x", [below, low.index(passes) * knobs.depth], knobs.rows, knobs.depth, op.stored_channels)
-        else:
-            start = [((b + 1) * tiles + t) * knobs.rows, 0]
-            total.stream("x", start, knobs.rows * op.stored_channels, p, i64(panels), panels)
+        low.limit(loop, low.compute.derived.get("block_tiles", i64(1)))
+    return total, _Nest(
+        block=tirx.truncdiv(low.index(task), bands),
+        panel=tirx.truncmod(low.index(task), bands) * knobs.panels + low.index(panel),
+        panel_in_band=low.index(panel),
+        tile=low.index(tile),
+        tap=low.index(ky) * op.window.kernel[1] + low.index(kx),
+        part=i64(0) if passes is None else low.index(passes),
+    )
 
 
-def _schedule_columns(sch: s_tir.Schedule, op: Conv, block: Loop, lanes: int) -> Loop:
-    """Gather a block's columns ahead of its products. Returns the loop over tiles."""
-    columns = sch.get_sblock("columns")
-    sch.compute_at(columns, block, preserve_unit_loops=True)
+def _gather_columns(low: Lowering, op: Conv, at: Loop, lanes: int) -> Loop:
+    """Build the columns that the products inside `at` read. Returns the loop over their tiles."""
+    sch, columns = low.sch, low.sch.get_sblock("columns")
+    sch.compute_at(columns, at, preserve_unit_loops=True)
     *_, tile, row, _, _, c = sch.get_loops(columns)
-    for name in ("corner_row", "corner_weight") if op.deformation else ("origin",):
+    for name in ("corner_weight", "corner_row") if op.deformation else ("origin",):
         table = sch.get_sblock(name)
         sch.compute_at(table, row, preserve_unit_loops=True)
+        sch.set_scope(table, 0, "local")
         if op.deformation:
             sch.unroll(sch.get_loops(table)[-1])
+    # A vector must lie within one deformable group, since its lanes share their sampling positions.
     shared = op.channels // op.deformation.groups if op.deformation and op.deformation.groups > 1 else lanes
-    if shared % lanes == 0 and op.stored_channels % lanes == 0:
+    extent = sch.get(c).extent
+    if shared % lanes == 0 and isinstance(extent, tirx.IntImm) and extent.value % lanes == 0:
         sch.vectorize(sch.split(c, [None, lanes])[1])
     return tile
+
+
+def _prefetch(low: Lowering, total: SumLoop, at: _Nest, op: Conv, knobs: DirectKnobs, width: int) -> None:
+    """While a tile is summed, fetch a share of the weights, inputs and outputs that come next."""
+    tiles, usual = low.compute.derived.get("block_tiles", i64(1)), ceil_div(knobs.tiles * 2, 3)
+    taps, panels, top = op.window.taps, op.stored_outputs // width, (at.block * tiles + at.tile) * knobs.rows
+    if knobs.depth:
+        wraps = at.panel_in_band == knobs.panels - 1
+        panel = tirx.Select(wraps, at.panel + 1 - knobs.panels, at.panel + 1)
+        start = [panel, 0, at.tap, (at.part + i64(wraps)) * knobs.depth, 0]
+        total.stream("weight", start, knobs.depth * width, at.tile, tiles, usual)
+        if op.contiguous:
+            share = ceil_div(knobs.depth, knobs.panels)
+            start = [top * taps + at.tap, (at.part + 1) * knobs.depth + at.panel_in_band * share]
+            total.tile("x", start, knobs.rows, share, taps * op.stored_channels)
+        return
+    start = [tirx.truncmod(at.panel + 1, panels), 0, 0, 0, 0]
+    total.stream("weight", start, taps * total.depth * width, at.tile * taps + at.tap, tiles * taps, usual * taps)
+    if taps == 1:
+        touched = "residual" if op.residual == "same" else "output"
+        total.tile(touched, [top + knobs.rows, at.panel * width], knobs.rows, width, op.stored_outputs)
+    if op.contiguous:
+        start, turns = [(top + tiles * knobs.rows) * taps, 0], panels * taps
+        total.stream("x", start, knobs.rows * taps * op.stored_channels, at.panel * taps + at.tap, i64(turns), turns)

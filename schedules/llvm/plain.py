@@ -28,6 +28,8 @@ def _schedule(sch: s_tir.Schedule, block: Block, lanes: int) -> None:
         sch.unroll(last)
     if _constant_extent(sch, outer) != 1:
         sch.parallel(outer)
+    if len(loops) > spatial:
+        sch.decompose_reduction(block, loops[spatial])
 
 
 def _constant_extent(sch: s_tir.Schedule, loop: Loop) -> int:

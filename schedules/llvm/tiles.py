@@ -1,14 +1,17 @@
 """The register tile that every matrix product shares, and prefetching from inside it."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 from tvm import s_tir, tirx
 
 from tvm_mrcnn.ops.compute import Expr, ceil_div, i64
+from tvm_mrcnn.ops.conv import Conv
 from tvm_mrcnn.schedules.lowering import Block, Loop, Lowering
 from tvm_mrcnn.targets import Target
 
 LINE = 16  # float32 values in a cache line
+# An index into a buffer, or a function that makes it from the kernel's buffers.
+Start = Sequence[Expr] | Callable[[Mapping[str, tirx.Buffer]], Sequence[Expr]]
 
 
 def default_tile(target: Target, outputs: int) -> tuple[int, int]:
@@ -20,6 +23,15 @@ def default_tile(target: Target, outputs: int) -> tuple[int, int]:
     widest = 4 if target.registers == 32 else 2
     vectors = next(count for count in range(widest, 0, -1) if outputs % (count * target.lanes) == 0)
     return {4: 6, 3: 8, 2: 8 if widest == 4 else 6, 1: 10}[vectors], vectors
+
+
+def check_tile(op: Conv, rows: int, vectors: int, target: Target) -> int:
+    """The width of a panel."""
+    if op.stored_outputs % (vectors * target.lanes):
+        raise ValueError(f"{vectors} vectors do not divide {op.stored_outputs} outputs")
+    if (rows + 1) * vectors > target.registers:
+        raise ValueError(f"a tile of {rows} x {vectors} does not fit {target.registers} registers")
+    return vectors * target.lanes
 
 
 def largest_divisor(value: int, limit: int) -> int:
@@ -35,7 +47,7 @@ def vectorize_rows(sch: s_tir.Schedule, block: Block, lanes: int, unrolled: int 
         sch.unroll(loop)
 
 
-def prefetch(low: Lowering, loop: Loop, buffer: str, start: Sequence[Expr], lines: int, skip: Expr = 0) -> None:
+def prefetch(low: Lowering, loop: Loop, buffer: str, start: Start, lines: int, skip: Expr = 0) -> None:
     """On each pass of `loop`, bring `lines` cache lines into the second-level cache, from `skip` values past `start`.
 
     An address outside the buffer is harmless.
@@ -43,7 +55,8 @@ def prefetch(low: Lowering, loop: Loop, buffer: str, start: Sequence[Expr], line
     read, second_level, data = (tirx.const(flag, "int32") for flag in (0, 2, 1))
 
     def statement(buffers: Mapping[str, tirx.Buffer]) -> tirx.Stmt:
-        first = tirx.address_of(tirx.BufferLoad(buffers[buffer], [i64(index) for index in start]))
+        index = start(buffers) if callable(start) else start
+        first = tirx.address_of(tirx.BufferLoad(buffers[buffer], [i64(at) for at in index]))
         addresses = [tirx.handle_add_byte_offset(first, (i64(skip) + line * LINE) * 4) for line in range(lines)]
         calls = [tirx.call_llvm_intrin("void", "llvm.prefetch", at, read, second_level, data) for at in addresses]
         return tirx.stmt_seq(*map(tirx.Evaluate, calls))

@@ -1,70 +1,67 @@
-"""Winograd convolution."""
+"""Winograd convolution.
+
+A block of patches goes through three steps: the input transform, a matrix product per frequency, and the output
+transform. Its spectra stay in cache between them.
+"""
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
-from tvm import s_tir
+from tvm import s_tir, tirx
 
 from tvm_mrcnn.ops import winograd as ops
-from tvm_mrcnn.ops.compute import i64
+from tvm_mrcnn.ops.compute import Expr, ceil_div, i64
 from tvm_mrcnn.ops.conv import Conv, Tiling, pack_bias
 from tvm_mrcnn.ops.kernel import Kernel
-from tvm_mrcnn.schedules.llvm.tiles import LINE, SumLoop, vectorize_rows
-from tvm_mrcnn.schedules.lowering import Lowering
+from tvm_mrcnn.schedules.llvm.tiles import LINE, Start, SumLoop, check_tile, prefetch, vectorize_rows
+from tvm_mrcnn.schedules.lowering import Block, Loop, Lowering
 from tvm_mrcnn.targets import Target
 
 
 @dataclass(frozen=True)
 class WinogradKnobs:
-    patch: int
-    rows: int
+    patch: int  # the m of F(m x m, 3 x 3)
+    rows: int  # patches in the register tile
     vectors: int
-    tiles: int
+    tiles: int  # per block, at most. The transformed weights are read once per block
+    # True: the threads share each block, and so each reads only its own frequencies' weights.
+    # False: a thread has blocks to itself, which suits weights that fit its cache.
     shared: bool
     unroll: int = 4
-    prefetch: int = 7
+    prefetch: bool = True
+
+
+class _Transform(NamedTuple):
+    """The loops of a transform. For each patch and vector of channels it runs down the columns, then along the rows."""
+
+    patches: Loop
+    channel: Expr
+    column: Loop
+    row: Loop
 
 
 def build(op: Conv, knobs: WinogradKnobs, target: Target) -> Kernel:
-    panel, m = knobs.vectors * target.lanes, knobs.patch
-    low = Lowering(ops.winograd(op, Tiling(knobs.rows, panel, knobs.tiles, 1 if knobs.shared else 2), m))
+    width, m = check_tile(op, knobs.rows, knobs.vectors, target), knobs.patch
+    if not ops.applies(op) or m not in ops.PATCH_SIZES:
+        raise ValueError(f"{knobs} cannot compute {op}")
+    low = Lowering(ops.winograd(op, Tiling(knobs.rows, width, knobs.tiles, 1 if knobs.shared else 2), m))
     _schedule(low, op, knobs, target.lanes)
     return Kernel(
         low.kernel(),
         f"winograd{m}_{op.channels}_{op.outputs}",
-        lambda weight, bias: [ops.pack_weight(op, panel, m, weight), pack_bias(op, bias)],
+        lambda weight, bias: [ops.pack_weight(op, width, m, weight), pack_bias(op, bias)],
         flops_per_row=2 * op.stored_channels * op.stored_outputs * ((m + 2) / m) ** 2,
         overwrites=1 if op.residual == "same" else None,
     )
 
 
 def _schedule(low: Lowering, op: Conv, knobs: WinogradKnobs, lanes: int) -> None:
-    sch, stage = low.sch, low.sch.get_sblock
-    product, spectrum, result = stage("product"), stage("spectrum"), stage("result")
-
-    block, tile, row, i, j, panel, k = sch.get_loops(result)
-    vector, lane = sch.split(k, [None, lanes])
-    sch.reorder(tile, row, panel, vector, i, j, lane)
-    sch.unroll(j)
-    sch.vectorize(lane)
-    _half(sch, stage("half_out"), vector, -4, -3)
-    sch.compute_at(stage("target"), row)
-    out_patches = tile, row
-
+    sch, stage, width = low.sch, low.sch.get_sblock, knobs.vectors * lanes
+    product, block = stage("product"), sch.get_loops(stage("result"))[0]
+    after = _output_transform(low, width, lanes)
     sch.compute_at(product, block, preserve_unit_loops=True)
-    sch.compute_at(spectrum, block, preserve_unit_loops=True)
-    *_, u, v, tile, row, c = sch.get_loops(spectrum)
-    vector, lane = sch.split(c, [None, lanes])
-    sch.reorder(tile, row, vector, u, v, lane)
-    sch.unroll(v)
-    sch.vectorize(lane)
-    _half(sch, stage("half_in"), vector, -3, -2)
-    sch.compute_at(stage("patch"), sch.get_loops(stage("half_in"))[-3], preserve_unit_loops=True)
-    sch.set_scope(stage("patch"), 0, "local")
-    *_, i, _, lane = sch.get_loops(stage("patch"))
-    sch.unroll(i)
-    sch.vectorize(lane)
-    sch.compute_at(stage("origin"), row)
-    in_patches = tile, row
+    sch.compute_at(stage("spectrum"), block, preserve_unit_loops=True)
+    before = _input_transform(low, lanes)
 
     *_, u, v, tile, row, panel, k, c = sch.get_loops(product)
     sch.reorder(u, v, panel, tile, c, row, k)
@@ -72,34 +69,81 @@ def _schedule(low: Lowering, op: Conv, knobs: WinogradKnobs, lanes: int) -> None
     sch.reverse_compute_at(store, tile, preserve_unit_loops=True)
     vectorize_rows(sch, store, lanes, 2)
     vectorize_rows(sch, product, lanes)
-    total = SumLoop(low, c, knobs.unroll)
-    frequency, gather, scatter = sch.fuse(u, v), sch.fuse(*in_patches), sch.fuse(*out_patches)
-    for loop in (gather, frequency, scatter) if knobs.shared else (block,):
+    total, frequency = SumLoop(low, c, knobs.unroll), sch.fuse(u, v)
+    for loop in (before.patches, frequency, after.patches) if knobs.shared else (block,):
         sch.parallel(loop)
-    sch.storage_align(spectrum, 0, 2, 2 * LINE, LINE)
-    sch.storage_align(store, 0, 2, 2 * LINE, LINE)
+    for spectra in (stage("spectrum"), store):  # an odd number of lines apart, frequencies share no cache set
+        sch.storage_align(spectra, 0, 2, 2 * LINE, LINE)
     sch.decompose_reduction(product, total.outer)
+
     tiles = low.compute.derived.get("block_tiles", i64(1))
     low.limit(tile, tiles)
-    low.limit(gather, tiles * knobs.rows)
-    low.limit(scatter, tiles * knobs.rows)
-
-    width, n = knobs.vectors * lanes, knobs.patch + 2
-    panels = op.stored_outputs // width
-    f, p, t, b = low.index(frequency), low.index(panel), low.index(tile), low.index(block)
-    if knobs.prefetch & 1:
-        total.stream("weight", [0, f, p + 1, 0, 0], total.depth * width, t, tiles, knobs.tiles * 2 // 3)
-    if knobs.prefetch & 2:
+    low.limit(before.patches, tiles * knobs.rows)
+    low.limit(after.patches, tiles * knobs.rows)
+    if not knobs.prefetch:
+        return
+    f, p, t, panels = low.index(frequency), low.index(panel), low.index(tile), op.stored_outputs // width
+    total.stream("weight", [0, f, p + 1, 0, 0], total.depth * width, t, tiles, ceil_div(knobs.tiles * 2, 3))
+    _prefetch_pixels(low, before, after, knobs.patch)
+    if knobs.shared:  # a shared block is larger than a core's own cache
         total.tile("product", [0, 0, f, t + 1, 0, p, 0], knobs.rows, width, op.stored_outputs)
-    if knobs.prefetch & 4:
         total.stream("spectrum", [0, 0, f + 1, t, 0, 0], knobs.rows * total.depth, p, i64(panels), panels)
+        for other in range(knobs.patch + 2):
+            at = [0, low.index(before.row), other, 0, low.index(before.patches) + 1, before.channel]
+            prefetch(low, before.row, "spectrum", at, 1)
+            at = [0, other, low.index(after.column), 0, low.index(after.patches) + 1, 0, after.channel]
+            prefetch(low, after.column, "product", at, 1)
 
 
-def _half(sch: s_tir.Schedule, half: object, at: object, transformed: int, other: int) -> None:
-    """The first pass of a transform, for one vector of channels: a loop over columns that does each in registers."""
+def _input_transform(low: Lowering, lanes: int) -> _Transform:
+    sch, stage = low.sch, low.sch.get_sblock
+    *_, u, v, tile, row, c = sch.get_loops(stage("spectrum"))
+    vector, lane = sch.split(c, [None, lanes])
+    sch.reorder(tile, row, vector, u, v, lane)
+    sch.unroll(v)
+    sch.vectorize(lane)
+    column = _down_columns(sch, stage("half_in"), vector, trailing=1)
+    sch.compute_at(stage("patch"), column, preserve_unit_loops=True)
+    sch.set_scope(stage("patch"), 0, "local")
+    *_, i, _, lane = sch.get_loops(stage("patch"))
+    sch.unroll(i)
+    sch.vectorize(lane)
+    sch.compute_at(stage("origin"), row)
+    patches = sch.fuse(tile, row)
+    return _Transform(patches, low.index(vector) * lanes, column, u)
+
+
+def _output_transform(low: Lowering, width: int, lanes: int) -> _Transform:
+    sch, stage = low.sch, low.sch.get_sblock
+    _, tile, row, i, j, panel, k = sch.get_loops(stage("result"))
+    vector, lane = sch.split(k, [None, lanes])
+    sch.reorder(tile, row, panel, vector, i, j, lane)
+    sch.unroll(j)
+    sch.vectorize(lane)
+    column = _down_columns(sch, stage("half_out"), vector, trailing=2)
+    sch.compute_at(stage("target"), row)
+    patches = sch.fuse(tile, row)
+    return _Transform(patches, low.index(panel) * width + low.index(vector) * lanes, column, i)
+
+
+def _down_columns(sch: s_tir.Schedule, half: Block, at: Loop, trailing: int) -> Loop:
+    """A transform's first half, a column at a time in registers. `trailing` axes of channels follow row and column."""
     sch.compute_at(half, at, preserve_unit_loops=True)
     sch.set_scope(half, 0, "local")
-    loops = sch.get_loops(half)
-    sch.reorder(loops[other], loops[transformed])
-    sch.unroll(loops[transformed])
-    sch.vectorize(loops[-1])
+    row, column, *channels = sch.get_loops(half)[-2 - trailing :]
+    sch.reorder(column, row)
+    sch.unroll(row)
+    sch.vectorize(channels[-1])
+    return column
+
+
+def _prefetch_pixels(low: Lowering, before: _Transform, after: _Transform, m: int) -> None:
+    """Fetch the pixels of the patch to the right, which is nearly always the next."""
+
+    def next_patch(table: str, i: Expr, j: Expr, channel: Expr) -> Start:
+        return lambda buffers: [tirx.BufferLoad(buffers[table], [i64(at) for at in (0, 0, 0, i, j)]) + m, channel]
+
+    for i in range(m + 2):
+        prefetch(low, before.column, "x", next_patch("origin", i, low.index(before.column), before.channel), 1)
+    for j in range(m):
+        prefetch(low, after.row, "output", next_patch("target", low.index(after.row), j, after.channel), 1)

@@ -20,7 +20,7 @@ def assert_same_answers(artifact, model, pictures, least=10):
     assert report.expected >= least
 
 
-@pytest.mark.parametrize("shape", [*SHAPES, (1, 1), (40, 2000), (2000, 40)], ids=str)
+@pytest.mark.parametrize("shape", [*SHAPES, (40, 2000), (2000, 40)], ids=str)
 def test_one_artifact_serves_every_size(tiny_artifact, tiny_model, shape):
     pixels = picture(*shape, seed=1)
     assert_same_answers(tiny_artifact, tiny_model, [pixels], least=1)
@@ -37,9 +37,12 @@ def test_twelve_megapixels(tiny_artifact, tiny_model, monkeypatch):
     assert report.ok and report.expected == 5, report
 
 
-def test_a_side_that_would_vanish_becomes_one_pixel(tiny_artifact):
-    found = Module.load(tiny_artifact)(picture(1, 5000))
-    assert len(found) > 0 and found.mask.shape[1:] == (1, 5000)
+@pytest.mark.parametrize("shape", [(1, 1), (1, 5000)], ids=str)
+def test_pictures_one_pixel_high(tiny_artifact, shape):
+    """torchvision refuses the second. On the first, this small model's anchors tie: test_standins.py compares it."""
+    found = Module.load(tiny_artifact)(picture(*shape))
+    assert len(found) > 0 and found.mask.shape[1:] == shape
+    assert (found.xyxy >= 0).all() and (found.xyxy <= np.array(shape[::-1] * 2) + 1e-3).all()
 
 
 VARIANTS = {

@@ -108,10 +108,8 @@ def _assign_slots(
         if length is None:
             continue
         usual, spent = sizes.estimate(length), _overwritten(module, binding.value)
-        if spent in slot_of and last_use[spent] == at:
-            index = slot_of[spent]
-        else:
-            index = _best_slot(slots, at, usual)
+        in_place = spent in slot_of and last_use[spent] == at
+        index = slot_of[spent] if in_place else _best_slot(slots, at, usual)
         slot, slot_of[binding.var] = slots[index], index
         slot.usual, slot.busy_until = max(slot.usual, usual), last_use.get(binding.var, at)
         if not any(tvm_ffi.structural_equal(length, known) for known in slot.sizes):

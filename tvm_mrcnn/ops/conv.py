@@ -62,6 +62,11 @@ class Conv:
         """Whether the product's left operand has to be built, since it cannot be read in place."""
         return self.deformation is not None or any(self.window.padding)
 
+    @property
+    def contiguous(self) -> bool:
+        """Whether each output reads one run of the input, right after the last output's: a plain matrix product."""
+        return self.deformation is None and self.window in (Window(), Window(self.fixed_size or (1, 1)))
+
 
 @dataclass(frozen=True)
 class Tiling:
@@ -71,6 +76,7 @@ class Tiling:
     panel: int
     tiles: int = 1
     block_multiple: int = 1  # the block count is rounded up to this, so that threads get equal shares
+    depth: int = 0  # if given, the stage `partial` sums so many channels of one tap, and `product` adds those up
 
     def blocks(self, derived: DerivedSizes, rows: Expr) -> tuple[Expr, Expr]:
         """The number of blocks that cover `rows`, and how many tiles of each are in use.
@@ -119,13 +125,28 @@ def conv(op: Conv, tiling: Tiling) -> Compute:
 
     weight = te.placeholder((panels, *op.window.kernel, depth, panel), op.dtype, "weight")
     bias = te.placeholder((op.stored_outputs,), name="bias")
-    ky, kx, c = map(te.reduce_axis, [(0, n) for n in (*op.window.kernel, depth)], ("ky", "kx", "c"))
+    ky, kx = te.reduce_axis((0, op.window.kernel[0]), "ky"), te.reduce_axis((0, op.window.kernel[1]), "kx")
+    c = te.reduce_axis((0, tiling.depth or depth), "c")
 
-    def multiply(b: Expr, t: Expr, r: Expr, p: Expr, k: Expr) -> Expr:
+    def term(b: Expr, t: Expr, r: Expr, p: Expr, k: Expr, ky: Expr, kx: Expr, c: Expr) -> Expr:
         channel = c if op.groups == 1 else _first_channel(op, panel, p, tirx.min) + c
-        return te.sum(f32(columns[b, t, r, ky, kx, channel]) * f32(weight[p, ky, kx, c, k]), axis=[ky, kx, c])
+        return f32(columns[b, t, r, ky, kx, channel]) * f32(weight[p, ky, kx, c, k])
 
-    product = te.compute((*grid, panels, panel), multiply, "product")
+    shape = (*grid, panels, panel)
+    if tiling.depth:
+        part = te.reduce_axis((0, depth // tiling.depth), "part")
+        partial = te.compute(
+            (*op.window.kernel, depth // tiling.depth, *shape),
+            lambda y, x, n, b, t, r, p, k: te.sum(term(b, t, r, p, k, y, x, n * tiling.depth + c), c),
+            "partial",
+        )
+        product = te.compute(
+            shape, lambda b, t, r, p, k: te.sum(partial[ky, kx, part, b, t, r, p, k], [ky, kx, part]), "product"
+        )
+    else:
+        product = te.compute(
+            shape, lambda b, t, r, p, k: te.sum(term(b, t, r, p, k, ky, kx, c), [ky, kx, c]), "product"
+        )
 
     residual_row = pixel
     if op.residual != "none":
@@ -158,8 +179,13 @@ def _columns(
     """The input values under each output pixel's window."""
     window, (height, width) = op.window, extent
     shape = (*grid, *window.kernel, op.stored_channels)
-    if window == Window():
-        return te.compute(shape, lambda b, t, r, ky, kx, c: x[pixel(b, t, r), c], "columns")
+    if op.contiguous:
+        down, across = window.kernel
+
+        def in_place(b: Expr, t: Expr, r: Expr, ky: Expr, kx: Expr, c: Expr) -> Expr:
+            return x[(pixel(b, t, r) * down + ky) * across + kx, c]
+
+        return te.compute(shape, in_place, "columns")
     if not op.gathers:
         corner = te.compute(grid, lambda b, t, r: window.source_row(*position(b, t, r), 0, 0, *extent), "origin")
         dy, dx = window.dilation

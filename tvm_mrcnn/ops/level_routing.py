@@ -15,8 +15,9 @@ def routes(rois: te.Tensor, *, levels: Levels) -> te.Tensor:
 
 
 def count_on_level(route: te.Tensor, *, level: int) -> te.Tensor:
-    r = te.reduce_axis((0, route.shape[0]), "r")
-    return te.compute((1,), lambda _: te.sum(i64(route[r, 0] == level), r), "count")
+    r = te.reduce_axis((0, route.shape[0] + 1), "r")  # a sum over nothing would leave its result unset
+    on_level = tirx.if_then_else(r < route.shape[0], i64(route[r, 0] == level), i64(0))
+    return te.compute((1,), lambda _: te.sum(on_level, r), "count")
 
 
 def rois_on_level(rois: te.Tensor, route: te.Tensor, count: Expr, *, level: int) -> te.Tensor:

@@ -84,10 +84,10 @@ def windows(boxes: te.Tensor, height: Expr, width: Expr, *, paste: Paste) -> te.
 
 def offsets(window: te.Tensor) -> te.Tensor:
     """Where each mask's bytes start, and then where the last one's end."""
-    other = te.reduce_axis((0, window.shape[0]), "other")
+    other = te.reduce_axis((0, window.shape[0] + 1), "other")  # a sum over nothing would leave its result unset
     length = i64(ceil_div(window[other, 2], 8)) * i64(window[other, 3])
     return te.compute(
-        (window.shape[0] + 1,), lambda d: te.sum(tirx.Select(other < d, length, i64(0)), other), "offsets"
+        (window.shape[0] + 1,), lambda d: te.sum(tirx.if_then_else(other < d, length, i64(0)), other), "offsets"
     )
 
 

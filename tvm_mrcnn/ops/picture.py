@@ -16,7 +16,7 @@ def resized_size(config: ModelConfig, height: Expr, width: Expr) -> tuple[Expr, 
     short, long = tirx.min(*sides), tirx.max(*sides)
     least, most = _f64(config.min_size), _f64(config.max_size)
     if config.resize_rule == "short_side":
-        target = tirx.Select(long / short * least > most, tirx.nearbyint(most * short / long), least)
+        target = tirx.Select(long / short * least > most, _rounded_to_even(most * short / long), least)
         sides = [tirx.Select(side == short, target, target * long / short) for side in sides]
     elif config.resize_rule == "two_step":
         sides = [tirx.Select(side == short, least, least / short * side) for side in sides]
@@ -56,7 +56,13 @@ def _unfused(product: Expr) -> Expr:
 
 
 def _rounded(product: Expr) -> Expr:
-    return tirx.floor(_unfused(product) + _f64(0.5))
+    """Of a value that is not negative. By a cast, since Relax cannot type a call to `floor` inside a shape."""
+    return _f64(i64(_unfused(product) + _f64(0.5)))
+
+
+def _rounded_to_even(value: Expr) -> Expr:
+    up = _rounded(value)
+    return tirx.Select(tirx.all(up - value == _f64(0.5), i64(up) % 2 == 1), up - _f64(1), up)
 
 
 def _float(picture: te.Tensor, height: Expr, width: Expr) -> Pixels:
@@ -115,7 +121,7 @@ def _antialiased(picture: te.Tensor, height: Expr, width: Expr) -> Pixels:
     def to_byte(total: Expr) -> Expr:
         return tirx.min((total + (1 << bits - 1)) >> bits, 255).astype("uint8")
 
-    def taps(old: Expr, new: Expr, name: str) -> tuple[te.Tensor, te.Tensor, te.IterVar]:
+    def taps(old: Expr, new: Expr, name: str) -> tuple[te.Tensor, te.Tensor, tirx.IterVar]:
         ratio, count = _f64(old) / _f64(new), 2 * tirx.truncdiv(old + new - 1, new) + 1
         reach = tirx.max(ratio, _f64(1))
 
