@@ -33,7 +33,7 @@ def build(op: ops.RoiPool, knobs: RoiPoolKnobs, target: Target) -> Kernel:
     tables = {
         j: ["corner_row", "corner_weight"],
         column: ["count", "first"] * adaptive + ["start"],
-        roi: ["span", "level"],
+        roi: ["span"] + ["level"] * (len(op.scales) > 1),
     }
     for loop, names in tables.items():
         for name in names:

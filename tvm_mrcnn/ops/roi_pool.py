@@ -1,8 +1,8 @@
 """RoIAlign (He et al. 2017) over a feature pyramid, and deformable RoI pooling, which is RoIAlign with moved bins."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from tvm import te, tirx
 
@@ -21,6 +21,7 @@ from tvm_mrcnn.ops.compute import (
     round_up,
     size,
 )
+from tvm_mrcnn.ops.deform_sampling import interpolated
 
 # The fields of the stage `span`, for each RoI and axis, in cells of the RoI's level.
 _START, _LENGTH, _SAMPLES, _SIDE = range(4)
@@ -62,80 +63,144 @@ class RoiPool:
     def stored_channels(self) -> int:
         return round_up(self.channels, CHANNEL_MULTIPLE)
 
+    @property
+    def bins(self) -> int:
+        return self.size[0] * self.size[1]
+
+    @property
+    def stored_offsets(self) -> int:
+        return round_up(2 * self.bins, CHANNEL_MULTIPLE)
+
+
+class Neighbour(NamedTuple):
+    """One of the four cells around a sample. Pairs are (y, x)."""
+
+    row: Expr  # of the map; always within it
+    weight: Expr
+    exact: list[Expr]  # the sample's position, before it is clamped into the map
+    cell: list[Expr]
+    inside: Expr  # whether the sample counts
+
+
+class Samples:
+    """Where the bins of some RoIs are sampled. A bin is (RoI, y, x), and sample (i, j) is in its row i.
+
+    Stages: per RoI `span`, with `level` if there are several; per bin `start`, with `first` and `count` if adaptive.
+    """
+
+    def __init__(
+        self,
+        op: RoiPool,
+        rois: te.Tensor,
+        offsets: te.Tensor | None,
+        images: Expr,
+        sides: Sequence[tuple[Expr, Expr]],
+        named: Callable[[str, Expr], Expr] = lambda _, value: value,
+    ) -> None:
+        self._op, self._rois, self._offsets, self._images = op, rois, offsets, images
+        self.grid = grid = (rois.shape[0], *op.size)
+        self.level = level = te.compute(grid[:1], lambda r: op.levels.of(rois, r), "level")
+        self._span = te.compute(
+            (grid[0], 2, 4), lambda r, a, field: pick(field, _span(op, rois, r, a, level[r], sides)), "span"
+        )
+        self._start = te.compute((*grid, 2), self._bin_start, "start")
+        self._first = self._count = None
+        self.most: Sequence[Expr] = (op.sampling_ratio,) * 2
+        if op.sampling_ratio <= 0:
+            # Samples lie over half a cell apart, so only so many of a bin's can be on the map, however large it is.
+            self.most = [named("samples", 2 * sum(pair[axis] for pair in sides) + 12) for axis in (0, 1)]
+            self._first, self._count = _samples_near_map(self._start, self._span, self._bin_size, self.most)
+
+    def length(self, r: Expr, axis: Expr) -> Expr:
+        return self._span[r, axis, _LENGTH]
+
+    def per_bin(self, r: Expr) -> Expr:
+        """What an average divides by: all the samples, those outside the map too."""
+        return tirx.max(self._span[r, 0, _SAMPLES] * self._span[r, 1, _SAMPLES], 1.0)
+
+    def exists(self, at: tuple, i: Expr, j: Expr) -> Expr:
+        return True if self._count is None else tirx.all(i < self._count[(*at, 0)], j < self._count[(*at, 1)])
+
+    def either(self, at: tuple, i: Expr, j: Expr, value: Expr, nothing: Expr) -> Expr:
+        """`value`, or `nothing` beyond the bin's last sample."""
+        return value if self._count is None else tirx.if_then_else(self.exists(at, i, j), value, nothing)
+
+    def axes(self) -> list[tirx.IterVar]:
+        return [te.reduce_axis((0, self.most[0]), "i"), te.reduce_axis((0, self.most[1]), "j")]
+
+    def neighbour(self, at: tuple, i: Expr, j: Expr, corner: Expr) -> Neighbour:
+        r, span, weight = at[0], self._span, f32(1)
+        row, exacts, cells, insides = i64(clamp(self._rois[r, 0], 0, self._images - 1)), [], [], []
+        for axis, (sample, far) in enumerate([(i, corner // 2), (j, corner % 2)]):
+            index = f32(sample) if self._first is None else f32(sample) + self._first[(*at, axis)]
+            exact = self._start[(*at, axis)] + (index + 0.5) * self._bin_size(r, axis) / span[r, axis, _SAMPLES]
+            side = span[r, axis, _SIDE]
+            within = clamp(exact, 0, side - 1.0)
+            near, inside = tirx.floor(within), tirx.all(exact >= -1.0, exact <= side)
+            share = tirx.Select(i64(far) == 1, within - near, 1.0 - (within - near))
+            weight *= tirx.Select(inside, share, f32(0))
+            cell = tirx.min(i64(near) + far, i64(side) - 1)
+            row = row * i64(side) + cell
+            exacts, cells, insides = [*exacts, exact], [*cells, f32(cell)], [*insides, inside]
+        return Neighbour(row, weight, exacts, cells, tirx.all(*insides))
+
+    def table(self, name: str, value: Callable[[Neighbour], Expr]) -> te.Tensor:
+        """A stage with a value for each neighbour of each sample."""
+        shape = (*self.grid, *self.most, 4)
+        return te.compute(shape, lambda r, y, x, i, j, n: value(self.neighbour((r, y, x), i, j, n)), name)
+
+    def corners(self) -> tuple[te.Tensor, te.Tensor]:
+        return self.table("corner_row", lambda n: n.row), self.table("corner_weight", lambda n: n.weight)
+
+    def pooled(self, channels: Expr, sample: Callable[[tuple, Expr, Expr, Expr], Expr]) -> te.Tensor:
+        """The stage `pooled`: the sum or the maximum of `sample(bin, i, j, channel)` over each bin."""
+        i, j = self.axes()
+        reduce, nothing = (te.sum, f32(0)) if self._op.mode == "avg" else (te.max, tirx.min_value("float32"))
+
+        def pool(r: Expr, y: Expr, x: Expr, c: Expr) -> Expr:
+            return reduce(self.either((r, y, x), i, j, sample((r, y, x), i, j, c), nothing), axis=[i, j])
+
+        return te.compute((*self.grid, channels), pool, "pooled")
+
+    def _bin_size(self, r: Expr, axis: Expr) -> Expr:
+        return self.length(r, axis) / pick(axis, [f32(side) for side in self._op.size])
+
+    def _bin_start(self, r: Expr, y: Expr, x: Expr, axis: Expr) -> Expr:
+        op, corner = self._op, self._span[r, axis, _START]
+        if self._offsets is not None:
+            corner += self.length(r, axis) * op.gamma * self._offsets[r, (1 - axis) * op.bins + y * op.size[1] + x]
+        return corner + f32(pick(axis, [y, x])) * self._bin_size(r, axis)
+
 
 def roi_pool(op: RoiPool) -> Compute:
-    """Stages: `level` and `span` per RoI; `start` per bin, with `first` and `count` if the sampling is adaptive;
-    `corner_row` and `corner_weight` per sample; `pooled` and `result`. Axis 0 is y and axis 1 is x.
+    """Stages: those of `Samples`; `corner_row` and `corner_weight` per sample; `pooled` and `result`.
+
+    Axis 0 is y and axis 1 is x.
     """
-    derived, bins, channels = DerivedSizes(), op.size[0] * op.size[1], op.stored_channels
+    derived, bins, channels = DerivedSizes(), op.bins, op.stored_channels
     maps = [matrix(f"map{level}", channels, op.dtype) for level in range(len(op.scales))]
     images, sides = size("images"), [(size(f"height{level}"), size(f"width{level}")) for level in range(len(maps))]
     rois = matrix("rois", 5)
-    offsets = matrix("offsets", round_up(2 * bins, CHANNEL_MULTIPLE)) if op.gamma is not None else None
+    offsets = matrix("offsets", op.stored_offsets) if op.gamma is not None else None
     factors = matrix("factors", round_up(bins, CHANNEL_MULTIPLE)) if op.modulated else None
-    grid = (rois.shape[0], *op.size)
+    samples = Samples(op, rois, offsets, images, sides, derived)
+    rows, weights = samples.corners()
 
-    level = te.compute(grid[:1], lambda r: op.levels.of(rois, r), "level")
-    span = te.compute((grid[0], 2, 4), lambda r, a, field: pick(field, _span(op, rois, r, a, level[r], sides)), "span")
+    def sample(at: tuple, i: Expr, j: Expr, c: Expr) -> Expr:
+        return branch(samples.level[at[0]], [interpolated(source, rows, weights, (*at, i, j), c) for source in maps])
 
-    def bin_size(r: Expr, axis: Expr) -> Expr:
-        return span[r, axis, _LENGTH] / pick(axis, [f32(side) for side in op.size])
-
-    def bin_start(r: Expr, y: Expr, x: Expr, axis: Expr) -> Expr:
-        corner = span[r, axis, _START]
-        if offsets is not None:
-            corner += span[r, axis, _LENGTH] * op.gamma * offsets[r, (1 - axis) * bins + y * op.size[1] + x]
-        return corner + f32(pick(axis, [y, x])) * bin_size(r, axis)
-
-    start = te.compute((*grid, 2), bin_start, "start")
-    first = count = None
-    most: Sequence[Expr] = (op.sampling_ratio,) * 2
-    if op.sampling_ratio <= 0:
-        # Samples lie more than half a cell apart, so only so many of a bin's can be on the map, however large it is.
-        most = [derived("samples", 2 * sum(pair[axis] for pair in sides) + 12) for axis in (0, 1)]
-        first, count = _samples_near_map(start, span, bin_size, most)
-
-    def neighbour(at: tuple, samples: tuple, corner: Expr) -> tuple[Expr, Expr]:
-        r, weight = at[0], f32(1)
-        row = i64(clamp(rois[r, 0], 0, images - 1))
-        for axis, far in enumerate([corner // 2, corner % 2]):
-            index = f32(samples[axis]) if first is None else f32(samples[axis]) + first[(*at, axis)]
-            exact = start[(*at, axis)] + (index + 0.5) * bin_size(r, axis) / span[r, axis, _SAMPLES]
-            side = span[r, axis, _SIDE]
-            within = clamp(exact, 0, side - 1.0)
-            near = tirx.floor(within)
-            share = tirx.Select(far == 1, within - near, 1.0 - (within - near))
-            weight *= tirx.Select(tirx.all(exact >= -1.0, exact <= side), share, f32(0))
-            row = row * i64(side) + tirx.min(i64(near) + far, i64(side) - 1)
-        return row, weight
-
-    shape = (*grid, *most, 4)
-    rows = te.compute(shape, lambda r, y, x, i, j, n: neighbour((r, y, x), (i, j), n)[0], "corner_row")
-    weights = te.compute(shape, lambda r, y, x, i, j, n: neighbour((r, y, x), (i, j), n)[1], "corner_weight")
-    i, j = te.reduce_axis((0, most[0]), "i"), te.reduce_axis((0, most[1]), "j")
-
-    def pool(r: Expr, y: Expr, x: Expr, c: Expr) -> Expr:
-        def sample(source: te.Tensor) -> Expr:
-            terms = [f32(source[rows[r, y, x, i, j, n], c]) * weights[r, y, x, i, j, n] for n in range(4)]
-            return sum(terms[1:], terms[0])
-
-        value = branch(level[r], [sample(source) for source in maps])
-        if count is not None:
-            nothing = f32(0) if op.mode == "avg" else tirx.min_value("float32")
-            value = tirx.if_then_else(tirx.all(i < count[r, y, x, 0], j < count[r, y, x, 1]), value, nothing)
-        return (te.sum if op.mode == "avg" else te.max)(value, axis=[i, j])
-
-    pooled = te.compute((*grid, channels), pool, "pooled")
+    pooled = samples.pooled(channels, sample)
 
     def finish(r: Expr, y: Expr, x: Expr, c: Expr) -> Expr:
         factor = f32(1) if factors is None else factors[r, y * op.size[1] + x]
         if op.mode == "avg":
-            factor /= tirx.max(span[r, 0, _SAMPLES] * span[r, 1, _SAMPLES], 1.0)
+            factor /= samples.per_bin(r)
         return placed((pooled[r, y, x, c] * factor).astype(op.dtype), True, r * bins + y * op.size[1] + x, c)
 
     inputs = [*maps, *(tensor for tensor in (rois, offsets, factors) if tensor is not None)]
     sizes = [images, *(side for pair in sides for side in pair)]
-    return Compute(inputs, sizes, te.compute(pooled.shape, finish, "result"), (grid[0] * bins, channels), derived)
+    result = te.compute(pooled.shape, finish, "result")
+    return Compute(inputs, sizes, result, (rois.shape[0] * bins, channels), derived)
 
 
 def _span(op: RoiPool, rois: te.Tensor, r: Expr, axis: Expr, level: Expr, sides: Sequence[tuple]) -> list[Expr]:

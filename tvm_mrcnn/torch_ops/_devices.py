@@ -1,0 +1,47 @@
+"""All that differs between the devices that tensors can be on. A new one is a class here and an entry in `device`."""
+
+import functools
+from contextlib import AbstractContextManager
+from pathlib import Path
+from typing import Any, Protocol
+
+import torch
+
+from tvm_mrcnn import targets
+from tvm_mrcnn.errors import InputError
+from tvm_mrcnn.torch_ops import _openmp
+
+
+class Device(Protocol):
+    target: targets.Target
+    identity: str  # all about the machine that a stored kernel depends on
+    suffix: str  # of a stored kernel, which tells TVM how to load it
+    band_bytes: int  # the room for what is worked through piece by piece: columns, or RoIs before their transposition
+
+    def store(self, module: Any, path: Path) -> None:
+        """Write a compiled kernel to a file."""
+
+    def launching(self) -> AbstractContextManager[None]:
+        """The context in which an operator's kernels are called."""
+
+
+class _Cpu:
+    suffix = ".ll"  # optimised LLVM IR, which TVM loads without a linker
+    band_bytes = 4 << 20
+
+    def __init__(self) -> None:
+        self.target = targets.resolve("llvm")
+        self.identity = f"{self.target.tvm} OpenMP={_openmp.AVAILABLE}"
+
+    def store(self, module: Any, path: Path) -> None:
+        path.write_text(_openmp.with_launcher(module.inspect_source("ll")), encoding="utf-8")
+
+    def launching(self) -> AbstractContextManager[None]:
+        return _openmp.threads()
+
+
+@functools.cache
+def device(place: torch.device) -> Device:
+    if place.type == "cpu":
+        return _Cpu()
+    raise InputError(f"tvm_mrcnn.torch_ops has no kernels for tensors on {place}. Move them to the CPU.")

@@ -1,0 +1,103 @@
+"""Kernels, compiled on first use and kept on disk. Their sizes are symbolic, so a layer compiles once."""
+
+import contextlib
+import functools
+import hashlib
+import importlib.metadata
+import json
+import os
+import tempfile
+import warnings
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+import tvm
+
+from tvm_mrcnn import schedules
+from tvm_mrcnn.ops.packing import Packing, packing
+from tvm_mrcnn.torch_ops._devices import Device
+
+_USUAL_ROWS = 4096  # one kernel serves every size, so its knobs are those for a middling one
+_ALIGNMENT = 64  # bytes; kernels assume it
+
+
+@dataclass(frozen=True)
+class Loaded:
+    function: Any
+    last_sides: list[int | None]  # of each tensor that it takes, where constant. That of a packed weight is its panel
+
+    def __call__(self, *arguments: torch.Tensor | int) -> None:
+        """The last argument is the output, which must be contiguous and aligned."""
+        self.function(*(_readable(a) if isinstance(a, torch.Tensor) else a for a in arguments[:-1]), arguments[-1])
+
+
+def _readable(tensor: torch.Tensor) -> torch.Tensor:
+    tensor = tensor.detach().contiguous()
+    return tensor.clone() if tensor.data_ptr() % _ALIGNMENT else tensor
+
+
+@functools.cache
+def kernel(op: object, device: Device) -> Loaded:
+    """Processes that miss at once each compile. An entry appears whole and holds a checksum, so none needs a lock."""
+    name = _digest(f"{op!r} {device.identity} {_version()}".encode())
+    path = _folder() / f"{type(op).__name__}-{name}"
+    if (entry := _read(path)) is None:
+        entry = _compile(op, device)
+        _write(path, entry)
+    header, _, code = entry.partition(b"\n")
+    with tempfile.TemporaryDirectory() as folder:
+        (file := Path(folder, f"kernel{device.suffix}")).write_bytes(code)
+        return Loaded(tvm.runtime.load_module(str(file))["main"], json.loads(header))
+
+
+def _compile(op: object, device: Device) -> bytes:
+    backend, target = schedules.backend_for(device.target), device.target
+    if isinstance(op, Packing):
+        func = backend.build_plain(packing(op), target)
+    else:
+        func = backend.build(op, backend.default_knobs(op, _USUAL_ROWS, target), target).func
+    sides = [getattr(param.shape[-1], "value", None) for param in func.params if hasattr(param, "shape")]
+    with tempfile.TemporaryDirectory() as folder:
+        device.store(schedules.compile_kernel(func, target), file := Path(folder, f"kernel{device.suffix}"))
+        return json.dumps(sides).encode() + b"\n" + file.read_bytes()
+
+
+def _folder() -> Path:
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path("~/.cache").expanduser()) / "tvm_mrcnn" / "kernels"
+
+
+@functools.cache
+def _version() -> str:
+    """Of all the code that makes a kernel."""
+    package = Path(__file__).parents[1]
+    files = [file for part in ("ops", "schedules", "torch_ops") for file in sorted((package / part).rglob("*.py"))]
+    releases = [importlib.metadata.version(name) for name in ("apache-tvm", "apache-tvm-ffi")]
+    return f"{releases} {_digest(b''.join(file.read_bytes() for file in [package / 'targets.py', *files]))}"
+
+
+def _digest(content: bytes) -> str:
+    return hashlib.sha256(content).hexdigest()[:32]
+
+
+def _read(path: Path) -> bytes | None:
+    with contextlib.suppress(OSError):
+        checksum, _, entry = path.read_bytes().partition(b"\n")
+        if checksum == _digest(entry).encode():
+            return entry
+    return None
+
+
+def _write(path: Path, entry: bytes) -> None:
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(dir=path.parent) as staging:
+            (staged := Path(staging, path.name)).write_bytes(_digest(entry).encode() + b"\n" + entry)
+            staged.replace(path)
+    except OSError as error:
+        warnings.warn(
+            f"Cannot keep kernels in {path.parent} ({error.strerror}), so each process compiles them anew. "
+            "Set XDG_CACHE_HOME to a folder that can be written.",
+            stacklevel=1,
+        )
