@@ -8,7 +8,7 @@ import json
 import os
 import secrets
 import shutil
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -17,7 +17,7 @@ from tvm_mrcnn.errors import ArtifactError
 
 FORMAT = "tvm_mrcnn artifact"
 FORMAT_VERSION = 1
-MANIFEST, LIBRARY, WEIGHTS = "manifest.json", "model.so", "weights.bin"
+MANIFEST, LIBRARY, WEIGHTS, RECORD = "manifest.json", "model.so", "weights.bin", "record.npz"
 ALIGNMENT = 64  # bytes; kernels assume it of every tensor and nothing checks it
 
 
@@ -69,6 +69,25 @@ def describe_file(path: Path) -> dict[str, Any]:
     return {"size": path.stat().st_size, "sha256": digest.hexdigest()}
 
 
+def check_checksums(folder: Path, manifest: Manifest) -> None:
+    """Raise unless every file is as it was written. This reads all the weights, which loading does not."""
+    remedy = "Copy the artifact again, or recompile it."
+    try:
+        entries = {name: manifest.files[name] for name in (LIBRARY, WEIGHTS, *manifest.files)}
+        wanted = {name: (entry["size"], entry["sha256"]) for name, entry in entries.items()}
+        if any(Path(name).name != name for name in wanted):
+            raise ValueError("it names a file outside the folder")
+    except (KeyError, TypeError, ValueError) as error:
+        raise ArtifactError(f"{folder / MANIFEST} is damaged ({error!r}). {remedy}") from None
+    for name, (size, sha256) in wanted.items():
+        if not (path := folder / name).is_file():
+            raise ArtifactError(f"{path} is missing. {remedy}")
+        if path.stat().st_size != size:
+            raise ArtifactError(f"{path} has {path.stat().st_size} bytes, and should have {size}. {remedy}")
+        if describe_file(path)["sha256"] != sha256:
+            raise ArtifactError(f"{path} is damaged: its checksum differs from the manifest's. {remedy}")
+
+
 def check_replaceable(folder: Path) -> None:
     """Raise unless `folder` is absent, empty, or an artifact with nothing else in it."""
     if not folder.exists():
@@ -93,10 +112,10 @@ def check_replaceable(folder: Path) -> None:
 
 
 @contextlib.contextmanager
-def replacing(folder: Path) -> Iterator[Path]:
+def replacing(folder: Path, check: Callable[[Path], None] = check_replaceable) -> Iterator[Path]:
     """Yield an empty folder that takes the place of `folder`, whole, if the block ends without an error."""
     folder = folder.resolve()
-    check_replaceable(folder)
+    check(folder)
     staging = folder.with_name(f".{folder.name}.{secrets.token_hex(4)}.tmp")
     try:
         staging.mkdir(parents=True)
@@ -104,7 +123,7 @@ def replacing(folder: Path) -> Iterator[Path]:
         raise ArtifactError(f"Cannot write in {folder.parent} ({error.strerror}). Give -o another folder.") from None
     try:
         yield staging
-        check_replaceable(folder)
+        check(folder)
         if folder.exists():
             _exchange(staging, folder)
         else:

@@ -3,6 +3,8 @@
 import functools
 import json
 import platform
+import re
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -10,7 +12,8 @@ from typing import Any
 import tvm
 from tvm.target import codegen
 
-from tvm_mrcnn.errors import InputError, nearest_names
+from tvm_mrcnn import cuda_driver
+from tvm_mrcnn.errors import ArtifactError, InputError, nearest_names
 
 _X86, _ARM = "x86_64-linux-gnu", "aarch64-linux-gnu"
 _PRESETS: dict[str, dict[str, Any]] = {
@@ -18,7 +21,11 @@ _PRESETS: dict[str, dict[str, Any]] = {
     "x86-64-v3": {"kind": "llvm", "mtriple": _X86, "mcpu": "x86-64-v3"},
     "x86-64-v4": {"kind": "llvm", "mtriple": _X86, "mcpu": "x86-64-v4"},
     "aarch64": {"kind": "llvm", "mtriple": _ARM, "mcpu": "generic", "mattr": ["+neon"]},
+    "rpi4": {"kind": "llvm", "mtriple": _ARM, "mcpu": "cortex-a72", "mattr": ["+neon"]},
+    "rpi5": {"kind": "llvm", "mtriple": _ARM, "mcpu": "cortex-a76", "mattr": ["+neon"]},
 }
+# For a build machine without a GPU: Turing; Ampere and Ada; Hopper. Any newer card compiles the PTX when it loads it.
+PORTABLE_GPUS = (75, 80, 90)
 
 # The extensions that LLVM may use for our kernels unasked: its name for each, and /proc/cpuinfo's.
 _CPUINFO_NAMES = {
@@ -39,6 +46,9 @@ class Target:
     tvm: Any  # a tvm.target.Target, with its host
     machine: str  # as `uname -m` prints it
     cpu_features: tuple[str, ...]  # as /proc/cpuinfo spells them
+    gpu_architectures: tuple[int, ...] = ()  # rising; 87 is sm_87. Each gets machine code, and the first PTX too
+    cuda_compiler: str = ""  # "nvcc", "nvrtc", or the path of an nvcc; by default whichever is installed
+    assumed: tuple[str, ...] = ()  # sentences for `compile` to print
 
     @property
     def device(self) -> str:
@@ -60,18 +70,24 @@ class Target:
 
     def describe(self) -> dict[str, Any]:
         """The manifest's `target`."""
-        return {"name": self.name, "device": self.device, "machine": self.machine, "cpu_features": [*self.cpu_features]}
+        gpu = {"gpu_architectures": [*self.gpu_architectures]} if self.gpu_architectures else {}
+        host = {"machine": self.machine, "cpu_features": [*self.cpu_features]}
+        return {"name": self.name, "device": self.device, **host, **gpu}
 
 
 @functools.cache
 def resolve(name: str) -> Target:
-    """The target that `llvm`, a preset or a TVM target in JSON names."""
+    """The target that `llvm`, `cuda`, `cuda:sm_87`, a preset or a TVM target in JSON names."""
     if name == "llvm":
         return _cpu(name, _this_cpu())
+    if name == "cuda":
+        return _this_gpu()
+    if name.startswith("cuda:"):
+        return cuda(name, _architectures(name.removeprefix("cuda:")))
     if name in _PRESETS:
         return _cpu(name, _PRESETS[name])
     if not name.lstrip().startswith("{"):
-        hint = nearest_names(name, ["llvm", *_PRESETS])
+        hint = nearest_names(name, ["llvm", "cuda", "cuda:sm_87", *_PRESETS])
         raise InputError(f"There is no target {name!r}. {hint} A TVM target in JSON serves too.")
     try:
         options = json.loads(name)
@@ -79,9 +95,52 @@ def resolve(name: str) -> Target:
         raise InputError(
             f'The target is not valid JSON ({error}). Example: {{"kind": "llvm", "mcpu": "znver3"}}'
         ) from None
+    if options.get("kind") == "cuda":
+        return _cuda_from_json(name, options)
     if options.get("kind") != "llvm":
-        raise InputError(f'The target\'s "kind" must be "llvm", not {options.get("kind")!r}.')
+        raise InputError(f'The target\'s "kind" must be "llvm" or "cuda", not {options.get("kind")!r}.')
     return _cpu(name, options)
+
+
+def cuda(
+    name: str,
+    architectures: Sequence[int],
+    host: dict[str, Any] | None = None,
+    compiler: str = "",
+    assumed: tuple[str, ...] = (),
+) -> Target:
+    """A GPU target. `host` is the LLVM target of the code that launches kernels: by default any CPU of this kind."""
+    cpu, rising = _cpu(name, {"kind": "llvm", **(host or {})}), tuple(sorted(set(architectures)))
+    target = tvm.target.Target({"kind": "cuda", "arch": f"sm_{rising[0]}"}, host=cpu.tvm.host)
+    return Target(name, target, cpu.machine, cpu.cpu_features, rising, compiler, assumed)
+
+
+def _architectures(text: str) -> list[int]:
+    if not re.fullmatch(r"sm_[1-9][0-9]{1,2}(,sm_[1-9][0-9]{1,2})*", text):
+        raise InputError(f"{text!r} names no GPU architecture. Write it as in cuda:sm_87, or cuda:sm_75,sm_90.")
+    return [int(part.removeprefix("sm_")) for part in text.split(",")]
+
+
+def _cuda_from_json(name: str, options: dict[str, Any]) -> Target:
+    host = options.get("host", "llvm")
+    host = {"kind": host} if isinstance(host, str) else host
+    if options.keys() - {"kind", "arch", "host"} or "arch" not in options or not isinstance(host, dict):
+        raise InputError('A CUDA target has an "arch", such as "sm_87", and at most a "host", which is an LLVM target.')
+    if host.get("kind", "llvm") != "llvm":
+        raise InputError(f'The host\'s "kind" must be "llvm", not {host["kind"]!r}.')
+    return cuda(name, _architectures(str(options["arch"])), host)
+
+
+def _this_gpu() -> Target:
+    try:
+        return cuda("cuda", [gpu.architecture for gpu in cuda_driver.gpus()])
+    except ArtifactError:
+        names = ", ".join(f"sm_{architecture}" for architecture in PORTABLE_GPUS)
+        note = (
+            f"No GPU was found here, so the artifact has machine code for {names}, and PTX that other cards from "
+            f"sm_{PORTABLE_GPUS[0]} on compile when they first load it. To name yours: --target cuda:sm_87"
+        )
+        return cuda("cuda", PORTABLE_GPUS, assumed=(note,))
 
 
 def _cpu(name: str, options: dict[str, Any]) -> Target:

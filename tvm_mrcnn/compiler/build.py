@@ -1,6 +1,7 @@
 """From a checkpoint to an artifact."""
 
 import dataclasses
+import functools
 import importlib.metadata
 import os
 import warnings
@@ -10,7 +11,7 @@ from typing import Any
 
 import tvm_mrcnn
 from tvm_mrcnn import artifact, checkpoints, targets
-from tvm_mrcnn.compiler import export, pipeline
+from tvm_mrcnn.compiler import export, pipeline, recording
 from tvm_mrcnn.compiler.dispatch import Dispatcher
 from tvm_mrcnn.errors import InputError
 from tvm_mrcnn.model import detector
@@ -108,4 +109,7 @@ def build_artifact(
             calls=program.calls,
         )
         manifest.write(folder)
+        if not extra_outputs:
+            for_host = functools.partial(build_artifact, spec, targets.resolve("llvm"), "fp32")
+            manifest = recording.add_record(folder, manifest, for_host, progress)
     return manifest

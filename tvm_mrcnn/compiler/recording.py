@@ -1,0 +1,57 @@
+"""Recording what a new artifact finds in the built-in picture, for `verify`."""
+
+import dataclasses
+import platform
+import tempfile
+from collections.abc import Callable
+from pathlib import Path
+
+import numpy as np
+from PIL import Image
+
+from tvm_mrcnn.artifact import RECORD, Manifest, describe_file
+from tvm_mrcnn.runtime import host
+from tvm_mrcnn.runtime.engine import Engine
+from tvm_mrcnn.runtime.record import Record
+
+_SAMPLE = Path(__file__).parents[1] / "demo" / "sample.jpg"
+# Small, since every artifact holds it. Neither square nor a multiple of a tile, so that edges are tested too.
+_WIDTH, _HEIGHT = 139, 150
+
+
+def add_record(
+    folder: Path, manifest: Manifest, build_for_host: Callable[[Path], object], progress: Callable[[str], None]
+) -> Manifest:
+    """Write the record into the artifact in `folder`, and return its new manifest."""
+    if _runs_here(manifest):
+        progress("Recording the built-in picture's results")
+        engine = Engine(folder)  # it launches kernels on threads of its own, which end with it
+        try:
+            record = Record.take(engine, _picture(manifest.channels))
+        finally:
+            engine.close()
+    else:
+        progress("Building for this machine's CPU too, to record the built-in picture's results")
+        with tempfile.TemporaryDirectory(dir=folder) as scratch:  # /tmp is often too small for weights
+            build_for_host(Path(scratch, "host"))
+            record = dataclasses.replace(Record.read(Path(scratch, "host")), host_build=True)
+    record.write(folder)
+    manifest = dataclasses.replace(manifest, files={**manifest.files, RECORD: describe_file(folder / RECORD)})
+    manifest.write(folder)
+    return manifest
+
+
+def _runs_here(manifest: Manifest) -> bool:
+    target = manifest.target
+    if target["name"] in ("llvm", "cuda"):  # this machine's own CPU or GPU
+        return True
+    features = host.cpu_features() or set()
+    return (
+        target["device"] == "cpu" and target["machine"] == platform.machine() and features >= {*target["cpu_features"]}
+    )
+
+
+def _picture(channels: int) -> np.ndarray:
+    with Image.open(_SAMPLE) as image:
+        pixels = np.asarray(image.convert("RGB").resize((_WIDTH, _HEIGHT)))
+    return np.ascontiguousarray(pixels[:, :, np.arange(channels) % 3])

@@ -1,0 +1,62 @@
+"""A picture and its results at compile time, kept in the artifact so that a device can check itself."""
+
+import dataclasses
+import zipfile
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from tvm_mrcnn import agreement
+from tvm_mrcnn.artifact import RECORD
+from tvm_mrcnn.errors import ArtifactError
+from tvm_mrcnn.runtime.engine import Engine
+from tvm_mrcnn.runtime.masks import split_masks
+
+# The picture may hold none of the model's classes, so the best guesses are kept however weak they are. Only the better
+# half needs partners: rounding can swap two detections across the end of the list.
+_KEPT, _COMPARED = 20, 10
+_RESULTS = ("boxes", "scores", "class_ids", "windows", "bits")
+
+
+@dataclass(frozen=True, eq=False)
+class Record:
+    picture: np.ndarray  # decoded, since JPEG decoders differ
+    results: dict[str, np.ndarray]
+    host_build: bool  # the results are those of an fp32 build for the compiling machine, not of the artifact itself
+
+    @classmethod
+    def take(cls, engine: Engine, picture: np.ndarray) -> "Record":
+        boxes, scores, class_ids, *masks = engine.run(picture, score_threshold=0, max_detections=_KEPT)
+        return cls(picture, dict(zip(_RESULTS, (boxes, scores, class_ids, *masks[1:]), strict=False)), False)
+
+    def write(self, folder: Path) -> None:
+        arrays: dict[str, Any] = {"picture": self.picture, "host_build": self.host_build, **self.results}
+        np.savez_compressed(folder / RECORD, **arrays)
+
+    @classmethod
+    def read(cls, folder: Path) -> "Record":
+        try:
+            with np.load(folder / RECORD, allow_pickle=False) as arrays:
+                results = {name: arrays[name] for name in _RESULTS[: 5 if "bits" in arrays else 3]}
+                return cls(arrays["picture"], results, bool(arrays["host_build"]))
+        except (OSError, ValueError, KeyError, EOFError, zipfile.BadZipFile) as error:
+            raise ArtifactError(f"Cannot read {folder / RECORD} ({error}). Recompile the model.") from None
+
+    def compare(self, engine: Engine) -> agreement.Report:
+        """Run the picture again, and compare."""
+        found, expected = self.take(engine, self.picture)._answers(), self._answers()
+        if self.host_build and engine.manifest.precision != "fp32":
+            return agreement.compare(found, expected, engine.manifest.precision)
+        scores = expected.confidence
+        cut = float(scores[_COMPARED]) if len(scores) > _COMPARED else -1.0
+        # Moving all scores alike puts the cut at the rule's least score, and keeps their differences.
+        shift = agreement.RULES["fp32"].min_score - cut
+        moved = (dataclasses.replace(side, confidence=side.confidence + shift) for side in (found, expected))
+        return agreement.compare(next(moved), next(moved))
+
+    def _answers(self) -> agreement.Answers:
+        boxes, scores, class_ids, *packed = self.results.values()
+        masks = split_masks(np.empty((len(boxes), 0, 0)), *packed) if packed else None
+        return agreement.Answers(boxes, scores.astype(np.float64), class_ids, masks)
