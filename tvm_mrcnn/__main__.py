@@ -12,6 +12,7 @@ _COMMANDS = {
     "predict": "run an artifact on pictures",
     "evaluate": "measure an artifact's COCO box and mask AP",
     "bench": "time an artifact, alone or beside other runtimes",
+    "verify": "check an artifact on this machine, or against torchvision",
 }
 
 
