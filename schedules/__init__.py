@@ -16,7 +16,9 @@ def backend_for(target: Target) -> ModuleType:
 
 def pass_context(target: Target) -> tvm.ir.transform.PassContext:
     """The options under which the templates' kernels are compiled."""
-    return tvm.ir.transform.PassContext(config=backend_for(target).PASS_CONFIG)
+    # On a CPU these two take a third of the compile time, and LLVM does their work anyway.
+    skipped = ["tirx.RemoveNoOp", "s_tir.HoistIfThenElse"] if target.device == "cpu" else []
+    return tvm.ir.transform.PassContext(config=backend_for(target).PASS_CONFIG, disabled_pass=skipped)
 
 
 def compile_kernel(func: tirx.PrimFunc, target: Target) -> tvm.runtime.Module:

@@ -13,8 +13,8 @@ from tvm_mrcnn.targets import Target
 
 _TASKS = 16  # a layer of the usual size is cut into at least so many, for as many cores
 # Costs in multiply-adds, measured roughly on an AVX-512 server: of taking a value through one of Winograd's
-# transforms and the cache, and of fetching a weight from memory.
-_TRANSFORM_COST, _WEIGHT_COST = 48, 20
+# transforms and the cache, and of a weight. That is twice the time to fetch it, since it takes up memory as well.
+_TRANSFORM_COST, _WEIGHT_COST = 48, 40
 
 
 def convolution_knobs(op: Conv, pixels: int, target: Target) -> DirectKnobs | WinogradKnobs:

@@ -121,7 +121,7 @@ def _antialiased(picture: te.Tensor, height: Expr, width: Expr) -> Pixels:
     def to_byte(total: Expr) -> Expr:
         return tirx.min((total + (1 << bits - 1)) >> bits, 255).astype("uint8")
 
-    def taps(old: Expr, new: Expr, name: str) -> tuple[te.Tensor, te.Tensor, tirx.IterVar]:
+    def taps(old: Expr, new: Expr, name: str) -> tuple[te.Tensor, te.Tensor]:
         ratio, count = _f64(old) / _f64(new), 2 * tirx.truncdiv(old + new - 1, new) + 1
         reach = tirx.max(ratio, _f64(1))
 
@@ -141,20 +141,27 @@ def _antialiased(picture: te.Tensor, height: Expr, width: Expr) -> Pixels:
             lambda i, tap: _rounded(triangle(i, tap) / total[i] * _f64(1 << bits)).astype("int32"),
             f"{name}_weight",
         )
-        return first, weight, te.reduce_axis((0, count), "tap")
+        return first, weight
 
-    old_height, old_width, channels = picture.shape
-    (top, down, i), (left, right, j) = taps(old_height, height, "y"), taps(old_width, width, "x")
-    across = te.compute(
-        (old_height, width, channels),
-        lambda y, x, c: te.sum(picture[y, tirx.min(left[x] + j, old_width - 1), c].astype("int32") * right[x, j], j),
-        "across",
-    )
-    both = te.compute(
-        (height, width, channels),
-        lambda y, x, c: te.sum(
-            to_byte(across[tirx.min(top[y] + i, old_height - 1), x, c]).astype("int32") * down[y, i], i
-        ),
-        "both",
-    )
-    return lambda y, x, c: to_byte(both[y, x, c])
+    old, new = picture.shape[:2], (height, width)
+    tables = [taps(old[axis], new[axis], "yx"[axis]) for axis in (0, 1)]
+
+    def along(axis: int, source: Pixels, other_side: Expr, used: Expr, name: str) -> Pixels:
+        first, weight = tables[axis]
+        tap = te.reduce_axis((0, weight.shape[1]), "tap")
+
+        def total(y: Expr, x: Expr, c: Expr) -> Expr:
+            at = x if axis else y
+            index = tirx.min(first[at] + tap, old[axis] - 1)
+            return te.sum((source(y, index, c) if axis else source(index, x, c)).astype("int32") * weight[at, tap], tap)
+
+        rows, columns = (other_side, width) if axis else (height, other_side)
+        sums = te.compute((tirx.Select(used, rows, i64(0)), columns, picture.shape[2]), total, name)
+        return lambda y, x, c: to_byte(sums[y, x, c])
+
+    # Pillow 13 starts with the vertical pass where that removes over twice as many rows as the other does columns.
+    tall = old[0] - height > 2 * tirx.max(old[1] - width, 0)
+    wide = tirx.Not(tall)
+    across_first = along(0, along(1, picture, old[0], wide, "across"), width, wide, "across_down")
+    down_first = along(1, along(0, picture, old[1], tall, "down"), height, tall, "down_across")
+    return lambda y, x, c: tirx.if_then_else(tall, down_first(y, x, c), across_first(y, x, c))

@@ -1,0 +1,119 @@
+"""The convolution templates against PyTorch, at sizes on both sides of their tiles' edges."""
+
+import dataclasses
+import re
+
+import numpy as np
+import pytest
+import torch
+from kernels import HOST, run
+
+from tvm_mrcnn import targets
+from tvm_mrcnn.ops import winograd
+from tvm_mrcnn.ops.conv import Conv
+from tvm_mrcnn.ops.window import Window
+from tvm_mrcnn.schedules import compile_kernel, llvm
+from tvm_mrcnn.schedules.llvm.choice import direct_knobs
+from tvm_mrcnn.schedules.llvm.conv import DirectKnobs
+from tvm_mrcnn.schedules.llvm.winograd import WinogradKnobs
+
+SAME = Window.square(3)
+CASES = {
+    "1x1": (Conv(24, 128, activation="relu", residual="same"), None),
+    "1x1, stride 2": (Conv(64, 40, Window.square(1, 2)), None),
+    "1x1 plus a coarser map": (Conv(32, 64, residual="upsampled"), None),
+    "stem": (Conv(3, 64, Window((7, 7), (2, 2)), activation="relu", dense_channels=True), None),
+    "3x3, stride 2": (Conv(20, 48, Window.square(3, 2), activation="sigmoid"), None),
+    "3x3 in passes": (Conv(128, 64, Window.square(3, 2), residual="same"), DirectKnobs(5, 1, 3, 2, 64)),
+    "uneven window": (Conv(16, 16, Window((2, 5), (1, 3), (2, 0), (3, 1))), None),
+    "groups of 4": (Conv(64, 64, SAME, groups=16), None),
+    "groups across panels": (Conv(30, 42, SAME, groups=6), None),
+    "dense": (Conv(80, 64, Window((7, 7)), fixed_size=(7, 7)), None),
+    **{
+        f"winograd {m}": (Conv(24, 32, SAME, 1, "relu", "same"), WinogradKnobs(m, 4, 2, 3, shared=m % 4 > 0))
+        for m in winograd.PATCH_SIZES
+    },
+    "winograd over RoIs": (Conv(32, 16, SAME, fixed_size=(14, 14)), WinogradKnobs(5, 6, 1, 4, shared=True)),
+}
+
+
+def as_rows(maps, channels):
+    rows = maps.permute(0, 2, 3, 1).flatten(0, 2).numpy()
+    return np.pad(rows, ((0, 0), (0, channels - rows.shape[1])))
+
+
+def check(op, knobs, target=HOST):
+    torch.manual_seed(0)
+    kernel = llvm.build(op, knobs, target)
+    built = compile_kernel(kernel.func, target)
+    weight, bias = torch.randn(op.outputs, op.channels // op.groups, *op.window.kernel), torch.randn(op.outputs)
+    packed, window = kernel.pack(weight.numpy(), bias.numpy()), op.window
+    block = knobs.rows * knobs.tiles
+    for count in (0, 1, knobs.rows - 1, knobs.rows, knobs.rows + 1, block + 1, 2 * block + 3):
+        # Once as that many images, and once as a single map.
+        least = [
+            max(d * (k - 1) + 1 - 2 * p, 1)
+            for k, p, d in zip(window.kernel, window.padding, window.dilation, strict=True)
+        ]
+        for images, height, width in [(count, *least), (1, least[0] + count % 23, least[1] + count)]:
+            height, width = op.fixed_size or (height, width)
+            x = torch.randn(images, op.channels, height, width)
+            want = torch.conv2d(x, weight, bias, window.stride, window.padding, window.dilation, op.groups)
+            inputs = [as_rows(x, op.stored_channels)]
+            if op.residual != "none":
+                sides = [side if op.residual == "same" else (side + 1) // 2 for side in want.shape[2:]]
+                residual = torch.randn(images, op.outputs, *sides)
+                want += torch.nn.functional.interpolate(residual, want.shape[2:])
+                inputs.append(as_rows(residual, op.stored_outputs))
+            scale = float(want.abs().max()) if images else 1
+            want = as_rows(want if op.activation == "none" else getattr(torch, op.activation)(want), op.outputs)
+            (got,) = run(
+                built, [*inputs, *packed, images, height, width], [((len(want), op.stored_outputs), "float32")]
+            )
+            np.testing.assert_allclose(got[:, : op.outputs], want, rtol=0, atol=5e-5 * scale)
+            assert np.isfinite(got).all()
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_against_pytorch(name):
+    op, knobs = CASES[name]
+    check(op, knobs or direct_knobs(op, 10000, HOST))
+
+
+@pytest.mark.skipif("avx2" not in HOST.cpu_features, reason="needs an x86 CPU with AVX2")
+@pytest.mark.parametrize("name", ["x86-64-v2", "x86-64-v3"])
+@pytest.mark.parametrize(
+    "op", [Conv(64, 64, SAME), CASES["dense"][0], CASES["groups of 4"][0]], ids=["3x3", "dense", "groups"]
+)
+def test_the_defaults_of_narrower_vectors(name, op):
+    target = targets.resolve(name)
+    check(op, llvm.default_knobs(op, 10000, target), target)
+
+
+def test_knobs_that_do_not_fit_are_refused():
+    op = Conv(64, 64)
+    knobs = direct_knobs(op, 10000, HOST)
+    for change in ({"rows": 40}, {"vectors": 3}, {"panels": 3}, {"depth": 48}):
+        with pytest.raises(ValueError, match=r"fit|divide"):
+            llvm.build(op, dataclasses.replace(knobs, **change), HOST)
+
+
+@pytest.mark.parametrize(("name", "register"), [("x86-64-v3", "ymm"), ("x86-64-v4", "zmm")])
+@pytest.mark.parametrize(
+    "op", [Conv(256, 256), Conv(256, 256, SAME), Conv(256, 256, Window.square(3, 2))], ids=["1x1", "winograd", "passes"]
+)
+def test_the_inner_loop_keeps_its_sums_in_full_width_registers(name, register, op):
+    target = targets.resolve(name)
+    knobs = llvm.default_knobs(op, 50000, target)
+    assembly = compile_kernel(llvm.build(op, knobs, target).func, target).inspect_source("asm")
+    loop = max(
+        (
+            block
+            for block in re.split(r"^\.LBB", assembly, flags=re.M)
+            if block.count("vbroadcastss\t") >= knobs.rows * knobs.unroll and "vsubps" not in block
+        ),
+        key=lambda b: b.count("vfmadd231ps"),
+    )
+    loop = loop[: re.search(r"^\tj\w+\t", loop, re.M).start()]
+    assert len(re.findall(rf"vfmadd\d+ps.*%{register}", loop)) >= knobs.rows * knobs.vectors * knobs.unroll
+    assert not re.search(rf"vmov[au]ps\t%{register}\d+, .*\(", loop)
