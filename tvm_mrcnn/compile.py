@@ -23,17 +23,21 @@ def main(argv: Sequence[str] | None = None) -> int:
     def progress(step: str) -> None:
         print(f"[{time.monotonic() - started:4.0f} s] {step}", file=sys.stderr, flush=True)
 
+    def notice(text: str) -> None:
+        print(f"notice: {text}", file=sys.stderr)
+
     import_without_torch("tvm")
-    from tvm_mrcnn.compiler import build, report
+    from tvm_mrcnn.compiler import build, logs, report
 
     target = build.check_request(args.target, args.precision, args.out)
+    records = logs.load(target, args.tuning_logs, notice)
     progress(f"Reading {args.weights}" if args.weights else "No --weights given: reading the bundled demo model")
     spec = build.load_spec(
         args.weights or "demo", args.config, args.min_size, args.max_size, settings, args.class_names
     )
     for doubt in spec.warnings:
         print(f"warning: {doubt}", file=sys.stderr)
-    manifest = build.build_artifact(spec, target, args.precision, args.out, progress)
+    manifest = build.build_artifact(spec, target, args.precision, args.out, progress, records=records, notice=notice)
     progress("Done")
     print(report.describe(spec, manifest, args.out))
     return 0

@@ -23,6 +23,7 @@ def add_model_options(parser: argparse.ArgumentParser) -> None:
     add("--max-size", type=int, metavar="N", help="the most that the long side may then be")
     add("--set", action="append", default=[], metavar="KEY=VALUE", help="override a setting with a JSON value")
     add("--class-names", type=Path, metavar="FILE", help="a text file with a name per line, or COCO annotations")
+    add("--tuning-logs", type=Path, metavar="DIR", help="use this folder in place of the shipped logs and your own")
 
 
 def parsed_settings(assignments: Sequence[str]) -> dict[str, Any]:

@@ -11,7 +11,7 @@ from typing import Any
 
 import tvm_mrcnn
 from tvm_mrcnn import artifact, checkpoints, targets
-from tvm_mrcnn.compiler import export, pipeline, recording
+from tvm_mrcnn.compiler import export, logs, pipeline, recording
 from tvm_mrcnn.compiler.dispatch import Dispatcher
 from tvm_mrcnn.errors import InputError
 from tvm_mrcnn.model import detector
@@ -33,6 +33,7 @@ def compile_model(
     max_size: int | None = None,
     settings: Mapping[str, Any] | None = None,
     class_names: Sequence[str] | PathLike | None = None,
+    tuning_logs: PathLike | None = None,
 ) -> Path:
     """Compile a model into the folder `out`, which `Module.load` opens, and return that folder.
 
@@ -40,20 +41,26 @@ def compile_model(
     command, with `settings` for `--set`. Doubts about the checkpoint are raised as warnings.
     """
     resolved = check_request(target, precision, Path(out))
+    records = logs.load(resolved, None if tuning_logs is None else Path(tuning_logs), warnings.warn)
     spec = load_spec(model, config, min_size, max_size, settings, class_names)
     for doubt in spec.warnings:
         warnings.warn(doubt, stacklevel=2)
-    build_artifact(spec, resolved, precision, Path(out))
+    build_artifact(spec, resolved, precision, Path(out), records=records)
     return Path(out)
 
 
 def check_request(target: str, precision: str, out: Path) -> targets.Target:
     """Raise what can be raised before any long step."""
+    resolved = check_target(target, precision)
+    artifact.check_replaceable(out)
+    return resolved
+
+
+def check_target(target: str, precision: str) -> targets.Target:
     resolved = targets.resolve(target)
     if precision != "fp32":
         raise InputError(f"The target {target} has no {precision} kernels. Use --precision fp32.")
     export.find_linker(resolved)
-    artifact.check_replaceable(out)
     return resolved
 
 
@@ -81,10 +88,15 @@ def build_artifact(
     out: Path,
     progress: Progress = lambda step: None,
     extra_outputs: Sequence[str] = (),
+    records: Sequence[logs.Record] = (),
+    notice: logs.Notice = warnings.warn,
 ) -> artifact.Manifest:
     with artifact.replacing(out) as folder:
         progress("Scheduling kernels and packing weights")
-        program = detector.build(spec, Dispatcher(target, precision), extra_outputs)
+        dispatcher = Dispatcher(target, precision, records)
+        program = detector.build(spec, dispatcher, extra_outputs)
+        for text in dispatcher.notices:
+            notice(text)
         progress(f"Generating code for {len({call['kernel'] for call in program.calls})} kernels")
         executable = pipeline.executable(program, target)
         progress("Linking and writing the artifact")
@@ -103,7 +115,7 @@ def build_artifact(
             channels=len(spec.config.pixel_mean),
             class_names=list(spec.class_names),
             has_masks="mask.logits.weight" in spec.weights,
-            tuned_kernels=0,
+            tuned_kernels=dispatcher.tuned_kernels,
             files={name: artifact.describe_file(folder / name) for name in (artifact.LIBRARY, artifact.WEIGHTS)},
             weights=weights,
             calls=program.calls,
