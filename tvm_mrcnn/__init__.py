@@ -7,13 +7,19 @@ from tvm_mrcnn.errors import Error
 
 if TYPE_CHECKING:
     from tvm_mrcnn.compiler import compile_model
+    from tvm_mrcnn.compiler.operators import ScheduleOperators
     from tvm_mrcnn.runtime import Detections, Module
 
 __version__ = "0.1.0"
-__all__ = ["Detections", "Error", "Module", "compile_model"]
+__all__ = ["Detections", "Error", "Module", "ScheduleOperators", "compile_model"]
 
 # Imported on first use, so that running a model never pays for the compiler.
-_HOMES = {"Detections": "runtime", "Module": "runtime", "compile_model": "compiler"}
+_HOMES = {
+    "Detections": "runtime",
+    "Module": "runtime",
+    "ScheduleOperators": "compiler.operators",
+    "compile_model": "compiler",
+}
 
 
 def __getattr__(name: str) -> Any:

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from tvm import te, tirx
 
-from tvm_mrcnn.ops.compute import CHANNEL_MULTIPLE, Compute, Expr, f32, placed
+from tvm_mrcnn.ops.compute import CHANNEL_MULTIPLE, Compute, Expr, Tiled, f32, placed
 from tvm_mrcnn.ops.conv import Conv, _first_channel, panel_depth
 
 
@@ -49,10 +49,14 @@ class Packing:
 
 
 def packing(op: Packing) -> Compute:
+    weight = te.placeholder(op.packed_shape if op.inverse else op.plain_shape, name="weight")
+    return Compute([weight], [], *repacked(weight, op=op))
+
+
+def repacked(weight: te.Tensor, *, op: Packing) -> Tiled:
     """One stage. It runs in the order of the plain weight, a cache line of the packed one at a time."""
     panels, *kernel, depth, panel = op.packed_shape
     line = CHANNEL_MULTIPLE if panel % CHANNEL_MULTIPLE == 0 else panel
-    weight = te.placeholder(op.packed_shape if op.inverse else op.plain_shape, name="weight")
 
     def move(run: Expr, c: Expr, ky: Expr, kx: Expr, lane: Expr) -> Expr:
         p, k = run // (panel // line), run % (panel // line) * line + lane
@@ -62,4 +66,4 @@ def packing(op: Packing) -> Compute:
         return placed(tirx.Select(exists, weight[row, column, ky, kx], f32(0)), True, p, ky, kx, c, k)
 
     result = te.compute((panels * panel // line, depth, *kernel, line), move, "result")
-    return Compute([weight], [], result, op.plain_shape if op.inverse else op.packed_shape)
+    return Tiled(result, op.plain_shape if op.inverse else op.packed_shape)

@@ -93,12 +93,12 @@ def _backward(
         op, is_max = call.op, pool_mode == "max"
         x = [to_rows(input)] if is_max or wanted[1] else []
         of_map = empty(input, input[:, :1].numel() if wanted[0] else 0, op.channels).zero_()
-        of_offsets = empty(input, len(rois), op.stored_offsets)
+        of_offsets = empty(input, len(rois), op.stored_offsets).zero_()
         for band, boxes in call.bands():
             rows = to_rows(gradient[band])
             if wanted[0]:
                 kernel(PoolMapGradient(op), call.device)(rows, *x[:is_max], *boxes, *call.sizes, of_map)
-            if wanted[1]:
+            if wanted[1] and gamma:  # with gamma 0 the offsets have no effect, and their kernel nothing to compute
                 kernel(PoolOffsetGradient(op), call.device)(rows, *x, *boxes, *call.sizes, of_offsets[band])
         results = [from_rows(of_map, input)] if wanted[0] else []
         if wanted[1] and offset is not None:
