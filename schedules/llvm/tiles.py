@@ -22,6 +22,9 @@ def default_tile(target: Target, outputs: int) -> tuple[int, int]:
     """
     widest = 4 if target.registers == 32 else 2
     vectors = next(count for count in range(widest, 0, -1) if outputs % (count * target.lanes) == 0)
+    if target.machine == "aarch64":
+        # NEON multiplies by a lane, so each row's inputs keep a register too: 5 x 4 takes 29, and 6 x 4 would spill.
+        return {4: 5, 3: 6, 2: 8, 1: 10}[vectors], vectors
     return {4: 6, 3: 8, 2: 8 if widest == 4 else 6, 1: 10}[vectors], vectors
 
 
