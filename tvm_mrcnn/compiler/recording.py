@@ -1,7 +1,7 @@
 """Recording what a new artifact finds in the built-in picture, for `verify`."""
 
+import contextlib
 import dataclasses
-import platform
 import tempfile
 from collections.abc import Callable
 from pathlib import Path
@@ -10,7 +10,7 @@ import numpy as np
 from PIL import Image
 
 from tvm_mrcnn.artifact import RECORD, Manifest, describe_file
-from tvm_mrcnn.runtime import host
+from tvm_mrcnn.errors import ArtifactError
 from tvm_mrcnn.runtime.engine import Engine
 from tvm_mrcnn.runtime.record import Record
 
@@ -23,13 +23,10 @@ def add_record(
     folder: Path, manifest: Manifest, build_for_host: Callable[[Path], object], progress: Callable[[str], None]
 ) -> Manifest:
     """Write the record into the artifact in `folder`, and return its new manifest."""
-    if _runs_here(manifest):
+    if engine := _load_here(folder, manifest):
         progress("Recording the built-in picture's results")
-        engine = Engine(folder)  # it launches kernels on threads of its own, which end with it
-        try:
+        with contextlib.closing(engine):
             record = Record.take(engine, _picture(manifest.channels))
-        finally:
-            engine.close()
     else:
         progress("Building for this machine's CPU too, to record the built-in picture's results")
         with tempfile.TemporaryDirectory(dir=folder) as scratch:  # /tmp is often too small for weights
@@ -41,14 +38,16 @@ def add_record(
     return manifest
 
 
-def _runs_here(manifest: Manifest) -> bool:
-    target = manifest.target
-    if target["name"] in ("llvm", "cuda"):  # this machine's own CPU or GPU
-        return True
-    features = host.cpu_features() or set()
-    return (
-        target["device"] == "cpu" and target["machine"] == platform.machine() and features >= {*target["cpu_features"]}
-    )
+def _load_here(folder: Path, manifest: Manifest) -> Engine | None:
+    """The artifact, if this machine can run it. It launches kernels on threads of its own, which end with it."""
+    if manifest.target["device"] != "cpu" and manifest.target["name"] != "cuda":  # meant for another machine's GPU
+        return None
+    try:
+        return Engine(folder)
+    except ArtifactError:
+        if manifest.target["name"] == "llvm":
+            raise
+        return None
 
 
 def _picture(channels: int) -> np.ndarray:
