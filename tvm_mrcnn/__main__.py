@@ -9,6 +9,8 @@ from tvm_mrcnn import __version__, cli
 
 _COMMANDS = {
     "compile": "compile a checkpoint into an artifact",
+    "tune": "search for faster kernels, and log them for compile",
+    "rpc": "start the tracker or a worker for tuning on other machines",
     "predict": "run an artifact on pictures",
     "evaluate": "measure an artifact's COCO box and mask AP",
     "bench": "time an artifact, alone or beside other runtimes",

@@ -49,6 +49,12 @@ class Record:
     def key(self) -> tuple[str, int]:
         return canonical(self.op), self.rows
 
+    def content(self) -> dict[str, Any]:
+        return {"format_version": FORMAT_VERSION, **dataclasses.asdict(self)}
+
+    def line(self) -> str:
+        return json.dumps(self.content(), separators=(",", ":")) + "\n"
+
 
 def encode_op(op: Any) -> Encoded:
     """Fields at their default are left out, so that an operator can gain fields and keep its records."""
@@ -73,7 +79,7 @@ def canonical(encoded: Encoded) -> str:
 def hardware_name(target: Target) -> str:
     """Logs serve the targets that have this name in common."""
     if target.device != "cpu":
-        name = f"{target.device}-{target.tvm.attrs['arch']}"
+        name = "-".join([target.device, *(f"sm_{architecture}" for architecture in target.gpu_architectures)])
     else:
         cpu = str(target.tvm.attrs.get("mcpu", "generic"))
         name = f"{target.machine if cpu == 'generic' else cpu}-{32 * target.lanes}bit"
@@ -103,7 +109,8 @@ def load(target: Target, folder: Path | None, notice: Notice) -> list[Record]:
     return shipped + read(user_folder() / hardware, hardware, notice)
 
 
-def read(folder: Path, hardware: str, notice: Notice) -> list[Record]:
+def read(folder: Path, hardware: str | None, notice: Notice) -> list[Record]:
+    """The records anywhere under a folder, for one hardware or for all."""
     records = []
     for path in sorted(folder.rglob("*.jsonl")):
         skipped: Counter[str] = Counter()
@@ -118,7 +125,7 @@ def read(folder: Path, hardware: str, notice: Notice) -> list[Record]:
             except _Unusable as error:
                 skipped[str(error)] += 1
                 continue
-            if record.hardware == hardware:
+            if hardware in (None, record.hardware):
                 records.append(record)
         for reason, count in skipped.items():
             notice(f"Skipped {count} {'line' if count == 1 else 'lines'} of {path}: {reason}.")
@@ -137,6 +144,7 @@ def _parsed(line: bytes) -> Record:
         record = Record(**{field.name: content[field.name] for field in dataclasses.fields(Record)})
         kinds = {dict: "op knobs default", int: "threads rows pairs", str: "hardware error", bool: "confirmed"}
         sound = all(type(getattr(record, name)) is kind for kind, names in kinds.items() for name in names.split())
+        sound &= bool(re.fullmatch(r"[\w-]+", record.hardware))  # it names a folder
         sound &= record.rows > 0 and 0 <= record.default_seconds < math.inf and 0 <= record.ratio < math.inf
     except (ValueError, KeyError, TypeError, RecursionError):
         sound = False
@@ -155,9 +163,9 @@ def winners(records: Iterable[Record]) -> list[Record]:
 class Writer:
     """Appends to a file that no other run has, so that runs cannot damage each other's logs."""
 
-    def __init__(self, folder: Path, target: Target) -> None:
+    def __init__(self, folder: Path, hardware: str) -> None:
         name = f"{time.strftime('%Y%m%d-%H%M%S', time.gmtime())}-{secrets.token_hex(3)}.jsonl"
-        self.path, self._lock = folder / hardware_name(target) / name, threading.Lock()
+        self.path, self._lock = folder / hardware / name, threading.Lock()
         try:
             self.path.parent.mkdir(parents=True, exist_ok=True)
             tempfile.TemporaryFile(dir=self.path.parent).close()
@@ -167,8 +175,7 @@ class Writer:
             ) from None
 
     def append(self, record: Record) -> None:
-        line = json.dumps({"format_version": FORMAT_VERSION, **dataclasses.asdict(record)}, separators=(",", ":"))
         with self._lock, self.path.open("a", encoding="ascii") as file:
-            file.write(line + "\n")
+            file.write(record.line())
             file.flush()
             os.fsync(file.fileno())

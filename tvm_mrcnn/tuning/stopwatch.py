@@ -1,0 +1,155 @@
+"""Checking a candidate kernel against the default one, and timing the two in turns. This needs no compiler."""
+
+import math
+import statistics
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Protocol
+
+import numpy as np
+
+from tvm_mrcnn.tuning import samples
+
+Case = dict[str, Any]  # one call: inputs and output (recipes), sizes, and its share of the time (0: only checked)
+Built = dict[str, Any]  # a kernel's files: library, weights; and overwrites, as in `Kernel`
+
+# The largest difference from the default's output, as a share of that output's largest value.
+_TOLERANCES = {"float32": 1e-4, "float16": 4e-3}
+LEAST_GAIN = 0.02
+_CHANCE = 0.01  # of a candidate that is no faster winning enough pairs
+
+
+class Device(Protocol):
+    def load(self, library: Path) -> Any: ...
+
+    def upload(self, array: np.ndarray) -> Any: ...
+
+    def weight(self, array: np.ndarray) -> Any: ...
+
+    def download(self, tensor: Any) -> np.ndarray: ...
+
+    def run(self, kernel: Any, arguments: list[Any]) -> None: ...
+
+    def seconds(self, kernel: Any, arguments: list[Any], weights: list[Any]) -> float:
+        """The time of one call that finds its weights out of the caches, as it does in a model."""
+
+
+@dataclass(frozen=True)
+class _Loaded:
+    kernel: Any
+    weights: list[Any]
+    overwrites: int | None
+
+
+class Stopwatch:
+    def __init__(self, device: Device, folder: Path, cases: list[Case], default: Built) -> None:
+        self._device, self._folder, self._cases = device, folder, cases
+        self._inputs = [[device.upload(samples.make(r, i)) for i, r in enumerate(case["inputs"])] for case in cases]
+        self._default = self._load(default)
+        self._outputs: list[Any] = []
+        self._expected = self._answers(self._default)
+        self.default_seconds = self._seconds(self._default)
+
+    def measure_default(self) -> dict[str, Any]:
+        seconds = statistics.median(self._seconds(self._default) for _ in range(3))
+        return {"default_seconds": _rounded(seconds), "ratio": 1.0}
+
+    def trial(self, built: Built, bar: float) -> dict[str, Any]:
+        """The measured fields of a record. A candidate whose ratio is under `bar` gets a second contest."""
+        candidate = self._load(built)
+        for found, expected in zip(self._answers(candidate), self._expected, strict=True):
+            if not _agree(found, expected):
+                return {"error": "its output differs from the default's"}
+        pairs = self._screen(candidate)
+        if _ratio(pairs) >= bar:
+            return _fields(pairs, confirmed=False)
+        # What picked the candidate was partly luck, so none of it counts towards the verdict.
+        pairs, enough = self._contest(candidate)
+        return _fields(pairs, confirmed=enough and _ratio(pairs) <= 1 - LEAST_GAIN)
+
+    def ratio(self, built: Built, pairs: int) -> float:
+        candidate = self._load(built)
+        return _ratio([self._pair(candidate, turn) for turn in range(pairs)])
+
+    def _screen(self, candidate: _Loaded) -> list[tuple[float, float]]:
+        pairs = []
+        for turn in range(self._pairs_in(0.2, least=5, most=15)):
+            pairs.append(self._pair(candidate, turn))
+            if turn >= 1 and min(own / default for own, default in pairs) > 1.1:
+                break
+        return pairs
+
+    def _contest(self, candidate: _Loaded) -> tuple[list[tuple[float, float]], bool]:
+        """A sign test, which needs no assumption about the noise. It stops once it is lost."""
+        count, pairs = self._pairs_in(1.0, least=17, most=61), []
+        for turn in range(count):
+            pairs.append(self._pair(candidate, turn))
+            losses = sum(own >= default for own, default in pairs)
+            if sum(math.comb(count, fewer) for fewer in range(losses + 1)) / 2**count > _CHANCE:
+                return pairs, False
+        return pairs, True
+
+    def _pairs_in(self, seconds: float, least: int, most: int) -> int:
+        return max(least, min(most, int(seconds / (2 * self.default_seconds))))
+
+    def _pair(self, candidate: _Loaded, turn: int) -> tuple[float, float]:
+        """The candidate's time and the default's. They take turns to go first."""
+        if turn % 2:
+            return self._seconds(candidate), self._seconds(self._default)
+        default = self._seconds(self._default)
+        return self._seconds(candidate), default
+
+    def _seconds(self, loaded: _Loaded) -> float:
+        return sum(
+            case["share"] * self._device.seconds(loaded.kernel, self._arguments(loaded, index), loaded.weights)
+            for index, case in enumerate(self._cases)
+            if case["share"]
+        )
+
+    def _answers(self, loaded: _Loaded) -> list[np.ndarray]:
+        """Outputs start as NaN, so that a gap shows, or as the input whose memory they take over in a model."""
+        self._outputs = []
+        for index, case in enumerate(self._cases):
+            if loaded.overwrites is None:
+                start = np.full(case["output"]["shape"], np.nan, case["output"]["dtype"])
+            else:
+                start = samples.make(case["inputs"][loaded.overwrites], loaded.overwrites)
+            self._outputs.append(self._device.upload(start))
+            self._device.run(loaded.kernel, self._arguments(loaded, index))
+        return [self._device.download(output) for output in self._outputs]
+
+    def _arguments(self, loaded: _Loaded, index: int) -> list[Any]:
+        output = self._outputs[index]
+        inputs = [output if at == loaded.overwrites else tensor for at, tensor in enumerate(self._inputs[index])]
+        return [*inputs, *loaded.weights, *self._cases[index]["sizes"], output]
+
+    def _load(self, built: Built) -> _Loaded:
+        weights = [self._device.weight(_read_array(self._folder / name)) for name in built["weights"]]
+        return _Loaded(self._device.load(self._folder / built["library"]), weights, built["overwrites"])
+
+
+def _read_array(path: Path) -> np.ndarray:
+    if path.suffix == ".npy":
+        return np.load(path, mmap_mode="c")
+    with np.load(path) as archive:
+        return archive["array"]
+
+
+def _agree(found: np.ndarray, expected: np.ndarray) -> bool:
+    largest = max(float(expected.max()), -float(expected.min()))
+    difference = np.subtract(found, expected, out=found)
+    limit = _TOLERANCES[expected.dtype.name] * largest
+    return bool(difference.max() <= limit and difference.min() >= -limit)  # not so with NaN
+
+
+def _ratio(pairs: list[tuple[float, float]]) -> float:
+    return statistics.median(own / default for own, default in pairs)
+
+
+def _fields(pairs: list[tuple[float, float]], confirmed: bool) -> dict[str, Any]:
+    seconds = _rounded(statistics.median(default for _, default in pairs))
+    return {"default_seconds": seconds, "ratio": _rounded(_ratio(pairs)), "pairs": len(pairs), "confirmed": confirmed}
+
+
+def _rounded(value: float) -> float:
+    return float(f"{value:.4g}")
