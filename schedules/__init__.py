@@ -1,6 +1,8 @@
 """How operators run: a template per operator and back end, each with a dataclass of knobs."""
 
+import contextlib
 import importlib
+from collections.abc import Iterator
 from types import ModuleType
 
 import tvm
@@ -21,7 +23,18 @@ def pass_context(target: Target) -> tvm.ir.transform.PassContext:
     return tvm.ir.transform.PassContext(config=backend_for(target).PASS_CONFIG, disabled_pass=skipped)
 
 
+@contextlib.contextmanager
+def lowering_for(target: Target) -> Iterator[str]:
+    """The context in which we build, and the name of the TIR pipeline to build with.
+
+    What is built for CUDA holds source: `compiler.export.write_library` gives it its machine code.
+    """
+    own = backend_for(target).lowering() if target.device == "cuda" else contextlib.nullcontext("default")
+    with target.tvm, pass_context(target), own as pipeline:
+        yield pipeline
+
+
 def compile_kernel(func: tirx.PrimFunc, target: Target) -> tvm.runtime.Module:
     """One kernel by itself, as the function `main` of a module."""
-    with target.tvm, pass_context(target):
-        return tirx.build(func.with_attr("global_symbol", "main"), target.tvm)
+    with lowering_for(target) as pipeline:
+        return tirx.build(func.with_attr("global_symbol", "main"), target.tvm, pipeline)

@@ -36,7 +36,7 @@ _CPUINFO_NAMES = {
         **{"sse4.1": "sse4_1", "sse4.2": "sse4_2", "sse4a": "sse4a", "bmi": "bmi1", "lzcnt": "abm"},
         **{"avxvnni": "avx_vnni", "fma4": "fma4", "xop": "xop"},
     },
-    "aarch64": {"neon": "asimd", "dotprod": "asimddp", "fullfp16": "asimdhp", "sve": "sve", "sve2": "sve2"},
+    "aarch64": {"neon": "asimd", "dotprod": "asimddp", "fullfp16": "asimdhp", "sve": "sve", "sve2": "sve2", "bf16": "bf16"},
 }
 
 
@@ -135,12 +135,12 @@ def _this_gpu() -> Target:
     try:
         return cuda("cuda", [gpu.architecture for gpu in cuda_driver.gpus()])
     except ArtifactError:
-        names = ", ".join(f"sm_{architecture}" for architecture in PORTABLE_GPUS)
+        names = ",".join(f"sm_{architecture}" for architecture in PORTABLE_GPUS)
         note = (
-            f"No GPU was found here, so the artifact has machine code for {names}, and PTX that other cards from "
-            f"sm_{PORTABLE_GPUS[0]} on compile when they first load it. To name yours: --target cuda:sm_87"
+            f"No GPU was found here, so the target is the portable cuda:{names}. Other cards from "
+            f"sm_{PORTABLE_GPUS[0]} on compile its PTX when they first load it. To name yours: --target cuda:sm_87"
         )
-        return cuda("cuda", PORTABLE_GPUS, assumed=(note,))
+        return cuda(f"cuda:{names}", PORTABLE_GPUS, assumed=(note,))
 
 
 def _cpu(name: str, options: dict[str, Any]) -> Target:

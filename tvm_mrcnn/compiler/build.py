@@ -11,7 +11,7 @@ from typing import Any
 
 import tvm_mrcnn
 from tvm_mrcnn import artifact, checkpoints, targets
-from tvm_mrcnn.compiler import export, logs, pipeline, recording
+from tvm_mrcnn.compiler import cuda_compilers, export, logs, pipeline, recording
 from tvm_mrcnn.compiler.dispatch import Dispatcher
 from tvm_mrcnn.errors import InputError
 from tvm_mrcnn.model import detector
@@ -43,7 +43,7 @@ def compile_model(
     resolved = check_request(target, precision, Path(out))
     records = logs.load(resolved, None if tuning_logs is None else Path(tuning_logs), warnings.warn)
     spec = load_spec(model, config, min_size, max_size, settings, class_names)
-    for doubt in spec.warnings:
+    for doubt in (*spec.warnings, *resolved.assumed):
         warnings.warn(doubt, stacklevel=2)
     build_artifact(spec, resolved, precision, Path(out), records=records)
     return Path(out)
@@ -58,8 +58,11 @@ def check_request(target: str, precision: str, out: Path) -> targets.Target:
 
 def check_target(target: str, precision: str) -> targets.Target:
     resolved = targets.resolve(target)
-    if precision != "fp32":
-        raise InputError(f"The target {target} has no {precision} kernels. Use --precision fp32.")
+    precisions = ["fp32", "fp16"] if resolved.device == "cuda" else ["fp32"]
+    if precision not in precisions:
+        raise InputError(f"The target {target} has no {precision} kernels. Use --precision {' or '.join(precisions)}.")
+    if resolved.device == "cuda":
+        cuda_compilers.find(resolved, precision)
     export.find_linker(resolved)
     return resolved
 
@@ -92,6 +95,8 @@ def build_artifact(
     notice: logs.Notice = warnings.warn,
 ) -> artifact.Manifest:
     with artifact.replacing(out) as folder:
+        for sentence in target.assumed:
+            progress(sentence)
         progress("Scheduling kernels and packing weights")
         dispatcher = Dispatcher(target, precision, records)
         program = detector.build(spec, dispatcher, extra_outputs)
@@ -99,8 +104,10 @@ def build_artifact(
             notice(text)
         progress(f"Generating code for {len({call['kernel'] for call in program.calls})} kernels")
         executable = pipeline.executable(program, target)
-        progress("Linking and writing the artifact")
-        export.write_library(executable, folder / artifact.LIBRARY, export.find_linker(target))
+        progress(
+            ("Compiling for the GPU, linking" if target.device == "cuda" else "Linking") + " and writing the artifact"
+        )
+        export.write_library(executable.mod, folder / artifact.LIBRARY, target)
         weights = export.write_weights(program.weights, folder / artifact.WEIGHTS)
         manifest = artifact.Manifest(
             versions={
@@ -108,7 +115,7 @@ def build_artifact(
                 "tvm": importlib.metadata.version("apache-tvm"),
                 "tvm_ffi": importlib.metadata.version("apache-tvm-ffi"),
             },
-            target=target.describe(),
+            target=export.describe_target(target),
             precision=precision,
             source=dict(spec.source),
             config=dataclasses.asdict(spec.config),

@@ -6,9 +6,10 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from tvm import relax
+import tvm
 
 from tvm_mrcnn.artifact import ALIGNMENT
+from tvm_mrcnn.compiler import cuda_compilers, cuda_library
 from tvm_mrcnn.errors import Error
 from tvm_mrcnn.targets import Target
 
@@ -25,8 +26,20 @@ def find_linker(target: Target) -> str:
     raise Error(f"Linking for {target.machine} needs {names[0]}. On Debian or Ubuntu: sudo apt install {package}")
 
 
-def write_library(executable: relax.VMExecutable, path: Path, linker: str) -> None:
-    executable.export_library(str(path), cc=linker, options=["-Wl,--as-needed", "-Wl,--strip-debug"])
+def write_library(module: tvm.runtime.Module, path: Path, target: Target) -> None:
+    linker, options = find_linker(target), ["-Wl,--as-needed", "-Wl,--strip-debug"]
+    if target.device == "cuda":
+        cuda_library.write(module, target, path, linker, options)
+    else:
+        module.export_library(str(path), cc=linker, options=options)
+
+
+def describe_target(target: Target) -> dict[str, Any]:
+    """The manifest's `target`."""
+    if target.device != "cuda":
+        return target.describe()
+    compiler = cuda_compilers.find(target)
+    return {**target.describe(), "ptx": compiler.adds_ptx, "cuda_version": [*compiler.version]}
 
 
 def write_weights(weights: list[tuple[str, np.ndarray]], path: Path) -> list[dict[str, Any]]:

@@ -5,7 +5,7 @@ from tvm import relax
 
 from tvm_mrcnn.compiler.workspace import plan_workspace
 from tvm_mrcnn.model.graph import Program
-from tvm_mrcnn.schedules import pass_context
+from tvm_mrcnn.schedules import lowering_for
 from tvm_mrcnn.targets import Target
 
 
@@ -25,5 +25,5 @@ def executable(program: Program, target: Target) -> relax.VMExecutable:
             relax.transform.AttachGlobalSymbol(),
         ]
     )
-    with target.tvm, pass_context(target):
-        return relax.build(module, target.tvm, relax_pipeline=passes)
+    with lowering_for(target) as tir_pipeline:
+        return relax.build(module, target.tvm, relax_pipeline=passes, tir_pipeline=tir_pipeline)

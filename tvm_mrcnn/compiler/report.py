@@ -48,5 +48,8 @@ def _architecture(spec: ModelSpec) -> str:
 
 
 def _instructions(manifest: Manifest) -> str:
+    if architectures := manifest.target.get("gpu_architectures"):
+        newer = ", and PTX for newer GPUs" if manifest.target["ptx"] else ""
+        return f"machine code for {', '.join(f'sm_{architecture}' for architecture in architectures)}{newer}"
     names = {"avx512f": "AVX-512", "avx2": "AVX2", "avx": "AVX", "asimd": "NEON"}
     return next((name for flag, name in names.items() if flag in manifest.target["cpu_features"]), "SSE")

@@ -33,6 +33,8 @@ def _check_processor(folder: Path, manifest: Manifest) -> None:
         cause = f"needs instructions that this CPU lacks ({', '.join(sorted(missing))})"
     else:
         return
+    if target["device"] == "cuda":
+        raise ArtifactError(f"{folder} {cause}. Compile it on this machine with --target cuda.")
     raise ArtifactError(
         f"{folder} {cause}. Compile it with --target {host.suitable_target()}, or on this machine with --target llvm."
     )
@@ -70,5 +72,9 @@ def _check_fields(manifest: Manifest) -> None:
             raise ValueError(f"{name} is not a number")
     if not isinstance(manifest.target["device"], str) or not isinstance(manifest.channels, int):
         raise ValueError("the device or the channel count is missing")
+    if manifest.target["device"] == "cuda":
+        numbers = [min(manifest.target["gpu_architectures"]), *manifest.target["cuda_version"]]
+        if len(numbers) != 3 or not all(isinstance(number, int) for number in numbers):
+            raise ValueError("the GPU architectures or the CUDA version are not numbers")
     if not isinstance(manifest.class_names, list) or not manifest.class_names:
         raise ValueError("the class names are missing")

@@ -9,6 +9,7 @@ import numpy as np
 from tvm_mrcnn.artifact import ALIGNMENT, Manifest
 from tvm_mrcnn.errors import ArtifactError, Error, InputError
 from tvm_mrcnn.runtime import libraries
+from tvm_mrcnn.runtime.cuda import Cuda
 
 Tensor = Any  # tvm_ffi.Tensor, which cannot be imported before `libraries.load_runtime`
 
@@ -39,6 +40,8 @@ class Device(Protocol):
 def open_device(manifest: Manifest, index: int) -> Device:
     """The device that runs an artifact, with the runtime libraries that it needs loaded."""
     kind = manifest.target["device"]
+    if kind == "cuda":
+        return Cuda(manifest.target, index)
     if kind != "cpu":
         raise ArtifactError(f"This runtime cannot run an artifact for {kind!r}. Compile it with --target llvm.")
     if index != 0:

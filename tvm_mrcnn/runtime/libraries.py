@@ -1,17 +1,18 @@
 """Loads shared libraries: TVM's runtime, once per process, and the models."""
 
+import contextlib
 import ctypes
-import importlib
 import importlib.metadata
 import importlib.util
 import itertools
 import os
-import sys
 import threading
 from pathlib import Path
 from typing import Any
 
+from tvm_mrcnn import cuda_driver
 from tvm_mrcnn.errors import ArtifactError
+from tvm_mrcnn.torchless import import_without_torch
 
 # A runtime-only installation keeps TVM's libraries here, beside a file VERSION that names their release.
 BUNDLED = Path(__file__).with_name("lib")
@@ -42,21 +43,37 @@ def runtime_home() -> tuple[Path, str]:
 def load_runtime() -> Any:
     """The `tvm_ffi` package, with TVM's runtime loaded."""
     with _lock:
-        ffi = _import_ffi()
+        ffi = import_without_torch("tvm_ffi")
         if ffi.get_global_func("runtime.config_threadpool", allow_missing=True) is None:
             ctypes.CDLL(str(runtime_home()[0] / "libtvm_runtime.so"), ctypes.RTLD_GLOBAL)
         return ffi
 
 
-def _import_ffi() -> Any:
-    if "torch" in sys.modules or "tvm_ffi" in sys.modules:
-        return importlib.import_module("tvm_ffi")
-    # tvm_ffi imports torch whenever it can, which costs seconds and hundreds of MB, and it has no switch for that.
-    sys.modules["torch"] = None  # type: ignore[assignment]
-    try:
-        return importlib.import_module("tvm_ffi")
-    finally:
-        del sys.modules["torch"]
+def load_cuda_runtime() -> Any:
+    """`load_runtime`, and TVM's CUDA runtime too. The driver must be there."""
+    ffi = load_runtime()
+    with _lock:
+        if ffi.get_global_func("device_api.cuda", allow_missing=True) is None:
+            _load_cudart()
+            try:
+                ctypes.CDLL(str(runtime_home()[0] / "libtvm_runtime_cuda.so"))
+            except OSError as error:
+                raise ArtifactError(f"Cannot load TVM's CUDA runtime ({error}). Reinstall tvm-mrcnn.") from None
+    return ffi
+
+
+def _load_cudart() -> None:
+    """The loader finds a library that is loaded already by its name, wherever it came from."""
+    name = f"libcudart.so.{cuda_driver.RUNTIME_MAJOR}"
+    folders = [root / lib for root in cuda_driver.toolkit_roots() for lib in ("lib", "lib64")]
+    for path in [name, *(str(folder / name) for folder in folders)]:
+        with contextlib.suppress(OSError):
+            ctypes.CDLL(path)
+            return
+    raise ArtifactError(
+        f"CUDA's runtime library {name} is not installed. "
+        f"Install it with: pip install 'nvidia-cuda-runtime=={cuda_driver.RUNTIME_MAJOR}.*'"
+    )
 
 
 def load_model(path: Path) -> Any:

@@ -1,0 +1,85 @@
+"""What tests run in a process that has the stand-in for its driver."""
+
+import ctypes
+import pickle
+import sys
+import time
+import traceback
+
+import numpy as np
+
+
+def counter(name):
+    return ctypes.c_long.in_dll(ctypes.CDLL("libcuda.so.1"), f"standin_{name}").value
+
+
+def detect(artifact, pictures, options=None, device=0):
+    """Each picture's detections, and the number of copies to the host and their bytes for each."""
+    from tvm_mrcnn import Module
+
+    module, found, traffic = Module.load(artifact, device=device), [], []
+    for picture, own in zip(pictures, options or [{}] * len(pictures), strict=True):
+        before = counter("downloads"), counter("downloaded_bytes")
+        found.append(module(picture, **own))
+        traffic.append((counter("downloads") - before[0], counter("downloaded_bytes") - before[1]))
+    assert not pictures or counter("last_device") == device
+    module.close()
+    deadline = time.monotonic() + 30  # a thread's scratch memory is freed just after the thread can be joined
+    while ctypes.CDLL("libcuda.so.1").standin_allocated():
+        assert time.monotonic() < deadline, "device memory outlives the module"
+        time.sleep(0.01)
+    assert "torch" not in sys.modules and "tvm" not in sys.modules
+    return found, traffic
+
+
+def kernels(library, calls):
+    """A call is a kernel's name and its arguments. Returns each call's arrays as they are afterwards."""
+    from tvm_mrcnn.runtime import libraries
+    from tvm_mrcnn.runtime.cuda import Cuda
+
+    device, results = Cuda({"gpu_architectures": [75], "cuda_version": [13, 0]}, 0), []
+    module = libraries.load_model(library)
+    for name, arguments in calls:
+        values = [device.upload(a) if isinstance(a, np.ndarray) else a for a in arguments]
+        module[name](*values)
+        results.append([device.download(value) for value in values if not isinstance(value, int)])
+    return results
+
+
+def profile(artifact, picture):
+    from tvm_mrcnn.runtime.engine import Engine
+
+    engine = Engine(artifact)
+    return [call.rows for call in engine.profile(picture)], engine.manifest.calls
+
+
+def detect_after_fork(artifact, picture):
+    import multiprocessing
+
+    from tvm_mrcnn import Module
+
+    global _module
+    _module = Module.load(artifact)
+    with multiprocessing.get_context("fork").Pool(1) as pool:
+        return pool.apply(_detect_with_inherited, [picture])
+
+
+def _detect_with_inherited(picture):
+    return _module(picture)
+
+
+def describe_target(name):
+    from tvm_mrcnn.torchless import import_without_torch
+
+    target = import_without_torch("tvm_mrcnn.targets").resolve(name)
+    return target.describe(), target.assumed
+
+
+if __name__ == "__main__":
+    function, arguments = pickle.load(sys.stdin.buffer)
+    try:
+        outcome = globals()[function](*arguments), None
+    except Exception as error:
+        ours = type(error).__module__.startswith("tvm_mrcnn")
+        outcome = None, error if ours else RuntimeError(traceback.format_exc()[:4000])
+    pickle.dump(outcome, sys.stdout.buffer)
