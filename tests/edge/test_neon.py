@@ -42,11 +42,13 @@ def product_loops(assembly):
 def test_the_hot_loops_are_neon_fmas_without_spills(name, layer):
     target = targets.resolve(name)
     kernel = Dispatcher(target).kernel(*LAYERS[layer])
-    loops = list(product_loops(compile_kernel(kernel.func, target).inspect_source("s")))
+    functions = compile_kernel(kernel.func, target).inspect_source("s").split(".Lfunc_end")
+    loops = [(function, lines) for function in functions for lines in product_loops(function)]
     assert loops
-    for lines in loops:
+    for function, lines in loops:
+        stack = "(sp|x29)" if "\tx29, sp" in function else "sp"  # without a frame pointer, x29 is like any register
         assert not [line for line in lines if re.match(r"st|fmul|fadd|fmadd", line)]
-        assert not [line for line in lines if re.match(r"ld\w+\t[qds]\d.*\[(sp|x29)", line)]
+        assert not [line for line in lines if re.match(rf"ld\w+\t[qds]\d.*\[{stack}", line)]
 
 
 @pytest.mark.skipif(platform.machine() == "aarch64", reason="nothing is cross-compiled here")
