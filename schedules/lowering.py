@@ -37,6 +37,7 @@ class Lowering:
         self.sch = s_tir.Schedule(compute.prim_func())
         self._limits: dict[tirx.Var, Expr | None] = {}
         self._prologues: dict[tirx.Var, list[Statement]] = defaultdict(list)
+        self._rewrites: dict[tirx.Var, Callable[[tirx.For], tirx.Stmt]] = {}
         self._buffers: dict[str, tirx.Buffer] = {}
         self._output = self.sch.mod["main"].params[-1]
         if compute.output_shape is not None:
@@ -62,12 +63,22 @@ class Lowering:
         """Start each pass of `loop`, which must have several, with a statement."""
         self._prologues[self.sch.get(loop).loop_var].append(statement)
 
+    def replace(self, loop: Loop, rewrite: Callable[[tirx.For], tirx.Stmt]) -> None:
+        """Put another statement in the place of `loop`, once its blocks have become plain loads and stores."""
+        self._rewrites[self.sch.get(loop).loop_var] = rewrite
+
+    def itemsize(self, name: str) -> int:
+        """Bytes per value of an input, a stage or the output."""
+        func = self.sch.mod["main"]
+        buffers = [*func.params[: len(self.compute.inputs)], self._output, *func.body.block.alloc_buffers]
+        return tvm.DataType(str(next(buffer for buffer in buffers if buffer.name == name).dtype)).itemsize
+
     def kernel(self) -> tirx.PrimFunc:
         func = _BLOCKS_TO_LOOPS(self.sch.mod)["main"]
         self._buffers = {buffer.name: buffer for buffer in [*func.params, self._output]}
         tvm_ffi.structural_walk(func.body, (tirx.AllocBuffer, self._note_buffer))
         rewrites = [
-            (tirx.For, lambda loop: self._with_prologue(self._limited(loop))),
+            (tirx.For, self._edited),
             (tirx.BufferStore, self._placed),
             (tirx.AllocBuffer, _on_stack),
         ]
@@ -82,6 +93,10 @@ class Lowering:
 
     def _note_buffer(self, allocation: tirx.AllocBuffer) -> None:
         self._buffers[allocation.buffer.name] = allocation.buffer
+
+    def _edited(self, loop: tirx.For) -> tirx.Stmt:
+        loop = self._with_prologue(self._limited(loop))
+        return self._rewrites[loop.loop_var](loop) if loop.loop_var in self._rewrites else loop
 
     def _with_prologue(self, loop: tirx.For) -> tirx.For:
         statements = [make(self._buffers) for make in self._prologues.get(loop.loop_var, ())]

@@ -3,10 +3,14 @@
 import math
 from typing import Any
 
+import numpy as np
+
 from tvm_mrcnn.ops import winograd
+from tvm_mrcnn.ops.coding import FLOAT32
 from tvm_mrcnn.ops.compute import ceil_div
 from tvm_mrcnn.ops.conv import Conv
 from tvm_mrcnn.schedules.llvm.conv import DirectKnobs
+from tvm_mrcnn.schedules.llvm.dot import Instruction, instruction_of
 from tvm_mrcnn.schedules.llvm.tiles import default_tile, largest_divisor
 from tvm_mrcnn.schedules.llvm.winograd import WinogradKnobs
 from tvm_mrcnn.targets import Target
@@ -19,20 +23,28 @@ _TRANSFORM_COST, _WEIGHT_COST = 48, 40
 
 def convolution_knobs(op: Conv, pixels: int, target: Target) -> DirectKnobs | WinogradKnobs:
     if winograd.applies(op):
+        instruction = instruction_of(op, target)
+        # int8 is chosen for its size too, so transformed float32 weights must earn their place many times over.
+        weight_cost = _WEIGHT_COST * (30 if instruction and instruction.dot.weight == "int8" else 1)
         # Larger patches are no faster on large maps, and cost accuracy and memory.
-        patch = min((2, 4, 5), key=lambda m: _winograd_cost(op, pixels, m))
-        if _winograd_cost(op, pixels, patch) < 9 * op.stored_channels * op.stored_outputs * (pixels + _WEIGHT_COST):
+        patch = min((2, 4, 5), key=lambda m: _winograd_cost(op, pixels, m, weight_cost))
+        per_weight = pixels / (instruction.speed if instruction else 1) + weight_cost * _weight_bytes(instruction) / 4
+        if _winograd_cost(op, pixels, patch, weight_cost) < 9 * op.stored_channels * op.stored_outputs * per_weight:
             return _winograd_knobs(op, patch, target)
     return direct_knobs(op, pixels, target)
 
 
-def _winograd_cost(op: Conv, pixels: int, m: int) -> float:
+def _weight_bytes(instruction: Instruction | None) -> int:
+    return np.dtype(instruction.dot.weight).itemsize if instruction else 4
+
+
+def _winograd_cost(op: Conv, pixels: int, m: int, weight_cost: float) -> float:
     if op.fixed_size:
         patches = pixels / math.prod(op.fixed_size) * math.prod(ceil_div(side, m) for side in op.fixed_size)
     else:
         patches = (math.sqrt(pixels) / m + 0.5) ** 2
     pairs, values = op.stored_channels * op.stored_outputs, op.stored_channels + op.stored_outputs
-    return (m + 2) ** 2 * (pairs * (patches + _WEIGHT_COST) + values * patches * _TRANSFORM_COST)
+    return (m + 2) ** 2 * (pairs * (patches + weight_cost) + values * patches * _TRANSFORM_COST)
 
 
 def _winograd_knobs(op: Conv, m: int, target: Target) -> WinogradKnobs:
@@ -49,14 +61,16 @@ def direct_knobs(op: Conv, pixels: int, target: Target) -> DirectKnobs:
         return DirectKnobs(default_tile(target, target.lanes)[0], 1, 1, op.stored_outputs // target.lanes)
     rows, vectors = default_tile(target, op.stored_outputs)
     width, length = vectors * target.lanes, op.window.taps * op.stored_channels
-    panels = op.stored_outputs // width
+    panels, instruction = op.stored_outputs // width, instruction_of(op, target)
+    dot = instruction.dot if instruction else FLOAT32
+    itemsize, gathers = 4 // dot.width, op.gathers or (op.coding is not None and op.dtype != dot.operand)
     # A block's inputs and a panel of weights must stay in cache, together with the next of each.
-    fitting = (target.cache_bytes * 3 // 8 // (4 * length) - width // 2) // rows
+    fitting = (target.cache_bytes * 3 // 8 // (itemsize * length) - width // 2) // rows
     if fitting >= 4 or op.stored_channels < 64:
-        tiles, band, depth = max(min(fitting, 8), 1), panels if op.gathers else 1, 0
+        tiles, band, depth = max(min(fitting, 16 if instruction else 8), 1), panels if gathers else 1, 0
     else:
         tiles, band = 192 // rows, largest_divisor(panels, 256 // width)
-        depth = largest_divisor(op.stored_channels // 16, target.cache_bytes // (1 << 16)) * 16
+        depth = largest_divisor(op.stored_channels // 16, target.cache_bytes // (itemsize << 14)) * 16
     tiles = min(tiles, ceil_div(pixels * (panels // band), rows * _TASKS))
     return DirectKnobs(rows, vectors, max(tiles, 1), band, depth)
 

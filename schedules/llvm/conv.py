@@ -7,14 +7,17 @@ the register tile. A thread takes a run of (block, band) pairs.
 from dataclasses import dataclass
 from typing import NamedTuple
 
+import numpy as np
 from tvm import tirx
 
 from tvm_mrcnn.ops import conv as ops
+from tvm_mrcnn.ops.coding import FLOAT32
 from tvm_mrcnn.ops.compute import Expr, ceil_div, i64
 from tvm_mrcnn.ops.conv import Conv, Tiling
 from tvm_mrcnn.ops.kernel import Kernel
+from tvm_mrcnn.schedules.llvm.dot import Instruction, instruction_of, use
 from tvm_mrcnn.schedules.llvm.tiles import SumLoop, check_tile, vectorize_rows
-from tvm_mrcnn.schedules.lowering import Loop, Lowering
+from tvm_mrcnn.schedules.lowering import Block, Loop, Lowering
 from tvm_mrcnn.targets import Target
 
 
@@ -45,23 +48,28 @@ def build(op: Conv, knobs: DirectKnobs, target: Target) -> Kernel:
     depth = ops.panel_depth(op, width)
     if op.stored_outputs % (width * knobs.panels) or depth % (knobs.depth or 1) or (knobs.depth and op.groups > 1):
         raise ValueError(f"{knobs} does not divide {op}")
-    low = Lowering(ops.conv(op, Tiling(knobs.rows, width, knobs.tiles, 2, knobs.depth)))
-    total, nest = _schedule(low, op, knobs, target.lanes)
+    instruction = instruction_of(op, target)
+    tiling = Tiling(knobs.rows, width, knobs.tiles, 2, knobs.depth, instruction.dot if instruction else FLOAT32)
+    low = Lowering(ops.conv(op, tiling))
+    total, nest = _schedule(low, op, knobs, target.lanes, instruction)
     if knobs.prefetch:
-        _prefetch(low, total, nest, op, knobs, width)
+        _prefetch(low, total, nest, op, knobs, tiling)
     return Kernel(
         low.kernel(),
         f"{'dcn' if op.deformation else 'conv'}{op.window.kernel[0]}x{op.window.kernel[1]}_{op.channels}_{op.outputs}",
-        lambda weight, bias: [ops.pack_weight(op, width, weight), ops.pack_bias(op, bias)],
+        lambda weight, bias: ops.pack(op, tiling, weight, bias),
         flops_per_row=2 * op.window.taps * depth * op.stored_outputs,
-        overwrites=1 + bool(op.deformation) if op.residual == "same" else None,
+        overwrites=1 + bool(op.deformation) if op.in_place else None,
     )
 
 
-def _schedule(low: Lowering, op: Conv, knobs: DirectKnobs, lanes: int) -> tuple[SumLoop, _Nest]:
+def _schedule(
+    low: Lowering, op: Conv, knobs: DirectKnobs, lanes: int, instruction: Instruction | None
+) -> tuple[SumLoop, _Nest]:
     sch, stage = low.sch, low.sch.get_sblock
     product, result = stage("product"), stage("result")
-    if not op.gathers:
+    converts = op.coding is not None and op.dtype != (instruction.dot if instruction else FLOAT32).operand
+    if converts or not op.gathers:
         sch.compute_inline(stage("columns"))
     block, tile, row, panel, k = sch.get_loops(result)
     band, panel = sch.split(panel, [None, knobs.panels])
@@ -88,9 +96,10 @@ def _schedule(low: Lowering, op: Conv, knobs: DirectKnobs, lanes: int) -> tuple[
     total = SumLoop(low, c, knobs.unroll)
 
     tables = ["coarse"] if op.residual == "upsampled" else []
-    if op.gathers:
-        tile_loops.append(_gather_columns(low, op, band if passes is None else passes, lanes))
-    elif not op.contiguous:
+    if converts or op.gathers:
+        columns = stage("operands" if converts else "columns")
+        tile_loops.append(_gather_columns(low, op, columns, band if passes is None else passes, lanes))
+    if not op.gathers and not op.contiguous:
         tables.append("origin")
     for name in tables:
         sch.compute_at(stage(name), band, preserve_unit_loops=True)
@@ -102,6 +111,8 @@ def _schedule(low: Lowering, op: Conv, knobs: DirectKnobs, lanes: int) -> tuple[
     sch.decompose_reduction(product, ky)
     if knobs.depth:
         sch.decompose_reduction(registers, total.outer)
+    if instruction:
+        use(instruction, low, sch.get_loops(registers)[-1], task)
     for loop in tile_loops:
         low.limit(loop, low.compute.derived.get("block_tiles", i64(1)))
     return total, _Nest(
@@ -114,12 +125,12 @@ def _schedule(low: Lowering, op: Conv, knobs: DirectKnobs, lanes: int) -> tuple[
     )
 
 
-def _gather_columns(low: Lowering, op: Conv, at: Loop, lanes: int) -> Loop:
+def _gather_columns(low: Lowering, op: Conv, columns: Block, at: Loop, lanes: int) -> Loop:
     """Build the columns that the products inside `at` read. Returns the loop over their tiles."""
-    sch, columns = low.sch, low.sch.get_sblock("columns")
+    sch = low.sch
     sch.compute_at(columns, at, preserve_unit_loops=True)
     *_, tile, row, _, _, c = sch.get_loops(columns)
-    for name in ("corner_weight", "corner_row") if op.deformation else ("origin",):
+    for name in ("corner_weight", "corner_row") if op.deformation else ("origin",) * op.gathers:
         table = sch.get_sblock(name)
         sch.compute_at(table, row, preserve_unit_loops=True)
         sch.set_scope(table, 0, "local")
@@ -129,18 +140,22 @@ def _gather_columns(low: Lowering, op: Conv, at: Loop, lanes: int) -> Loop:
     shared = op.channels // op.deformation.groups if op.deformation and op.deformation.groups > 1 else lanes
     extent = sch.get(c).extent
     if shared % lanes == 0 and isinstance(extent, tirx.IntImm) and extent.value % lanes == 0:
-        sch.vectorize(sch.split(c, [None, lanes])[1])
+        # A plain copy of narrow values fills the register with more of them.
+        wider = lanes * 4 // np.dtype(op.dtype).itemsize
+        copies = not op.deformation and op.coding and not op.coding.floating and extent.value % wider == 0
+        sch.vectorize(sch.split(c, [None, wider if copies else lanes])[1])
     return tile
 
 
-def _prefetch(low: Lowering, total: SumLoop, at: _Nest, op: Conv, knobs: DirectKnobs, width: int) -> None:
+def _prefetch(low: Lowering, total: SumLoop, at: _Nest, op: Conv, knobs: DirectKnobs, tiling: Tiling) -> None:
     """While a tile is summed, fetch a share of the weights, inputs and outputs that come next."""
     tiles, usual = low.compute.derived.get("block_tiles", i64(1)), ceil_div(knobs.tiles * 2, 3)
+    width, per_word = tiling.panel, tiling.dot.width
     taps, panels, top = op.window.taps, op.stored_outputs // width, (at.block * tiles + at.tile) * knobs.rows
     if knobs.depth:
         wraps = at.panel_in_band == knobs.panels - 1
         panel = tirx.Select(wraps, at.panel + 1 - knobs.panels, at.panel + 1)
-        start = [panel, 0, at.tap, (at.part + i64(wraps)) * knobs.depth, 0]
+        start = [panel, 0, at.tap, (at.part + i64(wraps)) * (knobs.depth // per_word), 0]
         total.stream("weight", start, knobs.depth * width, at.tile, tiles, usual)
         if op.contiguous:
             share = ceil_div(knobs.depth, knobs.panels)
@@ -148,7 +163,9 @@ def _prefetch(low: Lowering, total: SumLoop, at: _Nest, op: Conv, knobs: DirectK
             total.tile("x", start, knobs.rows, share, taps * op.stored_channels)
         return
     start = [tirx.truncmod(at.panel + 1, panels), 0, 0, 0, 0]
-    total.stream("weight", start, taps * total.depth * width, at.tile * taps + at.tap, tiles * taps, usual * taps)
+    total.stream(
+        "weight", start, taps * total.depth * per_word * width, at.tile * taps + at.tap, tiles * taps, usual * taps
+    )
     if taps == 1:
         touched = "residual" if op.residual == "same" else "output"
         total.tile(touched, [top + knobs.rows, at.panel * width], knobs.rows, width, op.stored_outputs)

@@ -9,7 +9,8 @@ from tvm_mrcnn.ops.conv import Conv
 from tvm_mrcnn.schedules.lowering import Block, Loop, Lowering
 from tvm_mrcnn.targets import Target
 
-LINE = 16  # float32 values in a cache line
+_LINE_BYTES = 64
+LINE = _LINE_BYTES // 4  # float32 values in a cache line
 # An index into a buffer, or a function that makes it from the kernel's buffers.
 Start = Sequence[Expr] | Callable[[Mapping[str, tirx.Buffer]], Sequence[Expr]]
 
@@ -57,10 +58,14 @@ def prefetch(low: Lowering, loop: Loop, buffer: str, start: Start, lines: int, s
     """
     read, second_level, data = (tirx.const(flag, "int32") for flag in (0, 2, 1))
 
+    itemsize = low.itemsize(buffer)
+
     def statement(buffers: Mapping[str, tirx.Buffer]) -> tirx.Stmt:
         index = start(buffers) if callable(start) else start
         first = tirx.address_of(tirx.BufferLoad(buffers[buffer], [i64(at) for at in index]))
-        addresses = [tirx.handle_add_byte_offset(first, (i64(skip) + line * LINE) * 4) for line in range(lines)]
+        addresses = [
+            tirx.handle_add_byte_offset(first, i64(skip) * itemsize + line * _LINE_BYTES) for line in range(lines)
+        ]
         calls = [tirx.call_llvm_intrin("void", "llvm.prefetch", at, read, second_level, data) for at in addresses]
         return tirx.stmt_seq(*map(tirx.Evaluate, calls))
 
@@ -86,8 +91,9 @@ class SumLoop:
 
         `usual` is a count of turns that `turns` seldom falls below; with fewer, the end is left out.
         """
-        lines = ceil_div(count, LINE * self.steps * max(usual, 1))
-        stride = tirx.min(tirx.truncdiv(i64(count // self.steps) + turns - 1, turns), lines * LINE)
+        line = _LINE_BYTES // self._low.itemsize(buffer)
+        lines = ceil_div(count, line * self.steps * max(usual, 1))
+        stride = tirx.min(tirx.truncdiv(i64(count // self.steps) + turns - 1, turns), lines * line)
         step = self._low.index(self.outer) * (self.steps // self._parts) + self._low.index(self._step)
         prefetch(self._low, self._step, buffer, start, lines, (turn * self.steps + step) * stride)
 
@@ -96,4 +102,11 @@ class SumLoop:
         share = ceil_div(rows, self._parts)
         for extra in range(share):
             row = tirx.min(self._low.index(self.outer) * share + extra, rows - 1)
-            prefetch(self._low, self.outer, buffer, start, ceil_div(width, LINE), row * pitch)
+            prefetch(
+                self._low,
+                self.outer,
+                buffer,
+                start,
+                ceil_div(width * self._low.itemsize(buffer), _LINE_BYTES),
+                row * pitch,
+            )

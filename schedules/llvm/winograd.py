@@ -11,7 +11,7 @@ from tvm import s_tir, tirx
 
 from tvm_mrcnn.ops import winograd as ops
 from tvm_mrcnn.ops.compute import Expr, ceil_div, i64
-from tvm_mrcnn.ops.conv import Conv, Tiling, pack_bias
+from tvm_mrcnn.ops.conv import Conv, Tiling
 from tvm_mrcnn.ops.kernel import Kernel
 from tvm_mrcnn.schedules.llvm.tiles import LINE, Start, SumLoop, check_tile, prefetch, vectorize_rows
 from tvm_mrcnn.schedules.lowering import Block, Loop, Lowering
@@ -49,9 +49,9 @@ def build(op: Conv, knobs: WinogradKnobs, target: Target) -> Kernel:
     return Kernel(
         low.kernel(),
         f"winograd{m}_{op.channels}_{op.outputs}",
-        lambda weight, bias: [ops.pack_weight(op, width, m, weight), pack_bias(op, bias)],
+        lambda weight, bias: ops.pack(op, width, m, weight, bias),
         flops_per_row=2 * op.stored_channels * op.stored_outputs * ((m + 2) / m) ** 2,
-        overwrites=1 if op.residual == "same" else None,
+        overwrites=1 if op.in_place else None,
     )
 
 

@@ -8,19 +8,22 @@ from tvm_mrcnn.model import backbone, box_head, mask_head, rpn
 from tvm_mrcnn.model.graph import Backend, Graph, Program, tensor_type
 from tvm_mrcnn.model.layers import Layers, Map
 from tvm_mrcnn.model.pooler import pool
+from tvm_mrcnn.model.precision import Reduced
 from tvm_mrcnn.ops import boxes
 from tvm_mrcnn.ops import picture as picture_ops
 from tvm_mrcnn.ops.compute import round_up
 from tvm_mrcnn.spec import ModelSpec
 
 
-def build(spec: ModelSpec, backend: Backend, extra_outputs: Sequence[str] = ()) -> Program:
+def build(
+    spec: ModelSpec, backend: Backend, extra_outputs: Sequence[str] = (), reduced: Reduced | None = None
+) -> Program:
     """`main` as docs/artifact-format.md has it, before it gains a workspace.
 
     Tests name `extra_outputs` to see between the stages: "input", "stages", "pyramid", "rpn", "proposals", "box_head".
     """
     graph, config = Graph(backend), spec.config
-    layers, channels = Layers(graph, spec), len(config.pixel_mean)
+    layers, channels = Layers(graph, spec, reduced), len(config.pixel_mean)
     usual = (min(config.min_size, config.max_size), min(config.min_size * 4 // 3, config.max_size))
     old_height, old_width = map(graph.input_size, ("picture_height", "picture_width"), usual)
     limit = graph.input_size("limit", config.max_detections)

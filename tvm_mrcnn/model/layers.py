@@ -1,14 +1,17 @@
 """Feature maps, and the layers that the stages are made of."""
 
+import dataclasses
 import itertools
 from dataclasses import dataclass
 
 import numpy as np
 
 from tvm_mrcnn.model.graph import Graph, Tensor, tensor_type
+from tvm_mrcnn.model.precision import FLOAT, Reduced, Storage
 from tvm_mrcnn.ops import pooling
+from tvm_mrcnn.ops.coding import Coding
 from tvm_mrcnn.ops.compute import Expr, substituted
-from tvm_mrcnn.ops.conv import Activation, Conv
+from tvm_mrcnn.ops.conv import Activation, Conv, pack_bias
 from tvm_mrcnn.ops.deform_sampling import Deformation
 from tvm_mrcnn.ops.window import Window
 from tvm_mrcnn.spec import ModelSpec
@@ -25,6 +28,7 @@ class Map:
     height: Expr
     width: Expr
     images: Expr = 1
+    storage: Storage | None = None  # given at the CPU's reduced precisions
 
     @property
     def rows(self) -> Expr:
@@ -34,8 +38,8 @@ class Map:
 class Layers:
     """Emits a model's layers by their canonical names."""
 
-    def __init__(self, graph: Graph, spec: ModelSpec) -> None:
-        self.graph, self.spec, self.config = graph, spec, spec.config
+    def __init__(self, graph: Graph, spec: ModelSpec, reduced: Reduced | None = None) -> None:
+        self.graph, self.spec, self.config, self.reduced = graph, spec, spec.config, reduced
 
     def has(self, name: str) -> bool:
         return f"{name}.weight" in self.spec.weights
@@ -90,12 +94,23 @@ class Layers:
             dtype=self.graph.dtype,
             float32_output=float32 and self.graph.dtype != "float32",
         )
+        inputs += [] if plus is None else [plus.tensor]
+        storage = None
+        if self.reduced:
+            storage = FLOAT if float32 else self.reduced.storage(name, activation, op.outputs)
+            source, added = x.storage or FLOAT, (plus.storage if plus else None) or FLOAT
+            weight, bias, sensitive = self.reduced.folded(
+                name, weight, bias, source, storage, exact=name.endswith("predictor")
+            )
+            op = dataclasses.replace(op, dtype=source.dtype, coding=Coding(storage.dtype, added.dtype, sensitive))
+            if plus:
+                factor = added.unit(op.outputs) / storage.unit(op.outputs)
+                inputs.append(self.graph.constant(f"{name}.factor", pack_bias(op, factor)))
         height, width = _output_size(window, x)
         result = tensor_type((x.images * height * width, op.stored_outputs), op.output_dtype)
-        inputs += [] if plus is None else [plus.tensor]
         sizes = (x.images, x.height, x.width)
         tensor = self.graph.call(op, name, inputs, sizes, result, (weight, bias), largest and largest.rows)
-        return Map(tensor, op.outputs, height, width, x.images)
+        return Map(tensor, op.outputs, height, width, x.images, storage)
 
     def dense(
         self, x: Map, name: str, activation: Activation = "none", weights: Weights | None = None, float32: bool = False
@@ -109,7 +124,7 @@ class Layers:
 
     def max_pool(self, x: Map, window: Window) -> Map:
         tensor = self.graph.compute(pooling.max_pool, x.tensor, x.height, x.width, window=window)
-        return Map(tensor, x.channels, *_output_size(window, x))
+        return Map(tensor, x.channels, *_output_size(window, x), storage=x.storage)
 
 
 def _output_size(window: Window, x: Map) -> tuple[Expr, Expr]:

@@ -18,7 +18,13 @@ def predict(layers: Layers, x: Map, labels: Tensor) -> Tensor:
     weight, bias = layers.weights("mask.upsample")
     spare = (0, -len(bias) % CHANNEL_MULTIPLE)
     weight = np.pad(weight.transpose(2, 3, 1, 0), ((0, 0), (0, 0), spare, (0, 0))).reshape(-1, x.channels, 1, 1)
-    x = layers.conv(x, "mask.upsample", "relu", weights=(weight, np.tile(np.pad(bias, spare), 4)))
+    x = layers.conv(
+        x,
+        "mask.upsample",
+        "relu",
+        weights=(weight, np.tile(np.pad(bias, spare), 4)),
+        float32=layers.reduced is not None,
+    )
 
     weight, bias = layers.weights("mask.logits")
     rows = graph.constant("mask.logits.weight", np.pad(weight.reshape(len(bias), -1), ((0, 0), spare)))

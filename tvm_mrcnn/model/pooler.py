@@ -20,13 +20,15 @@ def pool(layers: Layers, head: str, pyramid: Pyramid, rois: Rois) -> Map:
     maps = pyramid.maps[: len(config.roi_level_bounds) + 1]
     scales = tuple(1 / stride for stride in pyramid.strides[: len(maps)])
     levels = Levels(config.roi_level_bounds, config.inclusive_boxes)
-    plain = RoiPool(maps[0].channels, (side, side), scales, ratio, aligned, levels=levels, dtype=graph.dtype)
+    plain = RoiPool(
+        maps[0].channels, (side, side), scales, ratio, aligned, levels=levels, dtype=str(maps[0].tensor.ty.dtype)
+    )
 
     def run(op: RoiPool, at: Rois, learned: list[Tensor]) -> Map:
         sizes = [1, *(extent for level in maps for extent in (level.height, level.width))]
         result = tensor_type((at.count * side * side, op.stored_channels), op.dtype)
         tensor = graph.call(op, f"{head}.pool", [*(level.tensor for level in maps), at.tensor, *learned], sizes, result)
-        return Map(tensor, op.channels, side, side, at.count)
+        return Map(tensor, op.channels, side, side, at.count, maps[0].storage)
 
     if layers.has(f"{head}.pool.offset0"):
         learned = _branches(layers, f"{head}.pool", run(plain, rois, []))

@@ -1,5 +1,7 @@
 """Convolution as a matrix product, with its bias, residual and activation. A dense layer is the 1x1 case."""
 
+import functools
+import operator
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Literal
@@ -7,6 +9,7 @@ from typing import Literal
 import numpy as np
 from tvm import te, tirx
 
+from tvm_mrcnn.ops.coding import FLOAT32, Coding, Dot, narrowed, widened
 from tvm_mrcnn.ops.compute import (
     CHANNEL_MULTIPLE,
     Compute,
@@ -44,10 +47,18 @@ class Conv:
     dense_channels: bool = False  # the input's channels are not padded: it is the picture, always float32
     dtype: str = "float32"  # of the maps and weights. Sums, bias and offsets are float32 at every precision
     float32_output: bool = False  # for what box arithmetic and sampling positions read
+    coding: Coding | None = None  # given where maps are in 8 bits or bfloat16; `dtype` is then the input's alone
 
     @property
     def output_dtype(self) -> str:
+        if self.coding:
+            return self.coding.output
         return "float32" if self.float32_output else self.dtype
+
+    @property
+    def in_place(self) -> bool:
+        """Whether the output can overwrite the residual."""
+        return self.residual == "same" and (self.coding.residual if self.coding else self.dtype) == self.output_dtype
 
     @property
     def stored_channels(self) -> int:
@@ -77,6 +88,7 @@ class Tiling:
     tiles: int = 1
     block_multiple: int = 1  # the block count is rounded up to this, so that threads get equal shares
     depth: int = 0  # if given, the stage `partial` sums so many channels of one tap, and `product` adds those up
+    dot: Dot = FLOAT32  # for an operator with a coding: how products are summed. The sum steps by its width
 
     def blocks(self, derived: DerivedSizes, rows: Expr) -> tuple[Expr, Expr]:
         """The number of blocks that cover `rows`, and how many tiles of each are in use.
@@ -123,21 +135,30 @@ def conv(op: Conv, tiling: Tiling) -> Compute:
     else:
         columns = _columns(x, op, (height, width), grid, pixel, position)
 
-    weight = te.placeholder((panels, *op.window.kernel, depth, panel), op.dtype, "weight")
-    bias = te.placeholder((op.stored_outputs,), name="bias")
+    dot, epilogue = tiling.dot, Epilogue(op)
+    if op.coding and dot.operand != op.dtype:
+        stored = columns
+        columns = te.compute(
+            stored.shape, lambda b, t, r, y, x, c: dot.operand_of(stored[b, t, r, y, x, c]), "operands"
+        )
+    shape = (panels, *op.window.kernel, depth // dot.width, panel * dot.width)
+    weight = te.placeholder(shape, dot.weight if op.coding else op.dtype, "weight")
     ky, kx = te.reduce_axis((0, op.window.kernel[0]), "ky"), te.reduce_axis((0, op.window.kernel[1]), "kx")
-    c = te.reduce_axis((0, tiling.depth or depth), "c")
+    c = te.reduce_axis((0, (tiling.depth or depth) // dot.width), "c")
 
     def term(b: Expr, t: Expr, r: Expr, p: Expr, k: Expr, ky: Expr, kx: Expr, c: Expr) -> Expr:
-        channel = c if op.groups == 1 else _first_channel(op, panel, p, tirx.min) + c
-        return f32(columns[b, t, r, ky, kx, channel]) * f32(weight[p, ky, kx, c, k])
+        channel = c * dot.width if op.groups == 1 else _first_channel(op, panel, p, tirx.min) + c * dot.width
+        pairs = [
+            (columns[b, t, r, ky, kx, channel + j], weight[p, ky, kx, c, k * dot.width + j]) for j in range(dot.width)
+        ]
+        return functools.reduce(operator.add, (dot.factor(left) * dot.factor(right) for left, right in pairs))
 
     shape = (*grid, panels, panel)
     if tiling.depth:
         part = te.reduce_axis((0, depth // tiling.depth), "part")
         partial = te.compute(
             (*op.window.kernel, depth // tiling.depth, *shape),
-            lambda y, x, n, b, t, r, p, k: te.sum(term(b, t, r, p, k, y, x, n * tiling.depth + c), c),
+            lambda y, x, n, b, t, r, p, k: te.sum(term(b, t, r, p, k, y, x, n * (tiling.depth // dot.width) + c), c),
             "partial",
         )
         product = te.compute(
@@ -149,22 +170,41 @@ def conv(op: Conv, tiling: Tiling) -> Compute:
         )
 
     residual_row = pixel
-    if op.residual != "none":
-        inputs.append(matrix("residual", op.stored_outputs, op.dtype))
     if op.residual == "upsampled":
         residual_row = te.compute(
             grid, lambda b, t, r: _coarse_row(*position(b, t, r), out_height, out_width), "coarse"
         )
 
     def finish(b: Expr, t: Expr, r: Expr, p: Expr, k: Expr) -> Expr:
-        value = product[b, t, r, p, k] + bias[p * panel + k]
-        if op.residual != "none":
-            value += f32(inputs[-1][residual_row(b, t, r), p * panel + k])
+        value = epilogue(product[b, t, r, p, k], residual_row(b, t, r), p * panel + k)
         exists = tirx.all(t < tiles, row(b, t, r) < rows)
-        return placed(activate(value, op.activation).astype(op.output_dtype), exists, row(b, t, r), p * panel + k)
+        return placed(value, exists, row(b, t, r), p * panel + k)
 
     result = te.compute(product.shape, finish, "result")
-    return Compute([*inputs, weight, bias], sizes, result, (rows, op.stored_outputs), derived)
+    return Compute([*inputs, *epilogue.inputs(weight)], sizes, result, (rows, op.stored_outputs), derived)
+
+
+class Epilogue:
+    """From a finished sum to the value that is stored."""
+
+    def __init__(self, op: Conv) -> None:
+        self._op, outputs = op, op.stored_outputs
+        self._residual = matrix("residual", outputs, op.coding.residual if op.coding else op.dtype)
+        self._factor, self._step, self._bias = (te.placeholder((outputs,), name=n) for n in ("factor", "step", "bias"))
+
+    def inputs(self, weight: te.Tensor) -> list[te.Tensor]:
+        """The kernel's inputs after the map and its offsets."""
+        coded, adds = self._op.coding is not None, self._op.residual != "none"
+        return [*[self._residual] * adds, *[self._factor] * (adds and coded), weight, *[self._step] * coded, self._bias]
+
+    def __call__(self, total: Expr, residual_row: Expr, channel: Expr) -> Expr:
+        op = self._op
+        value = (f32(total) * self._step[channel] if op.coding else total) + self._bias[channel]
+        if op.residual != "none":
+            residual = widened(self._residual[residual_row, channel])
+            value = residual * self._factor[channel] + value if op.coding else value + residual
+        clamps_anyway = op.output_dtype == "uint8" and op.activation == "relu"
+        return narrowed(value if clamps_anyway else activate(value, op.activation), op.output_dtype)
 
 
 def activate(value: Expr, activation: Activation) -> Expr:
@@ -231,7 +271,7 @@ def _first_channel(op: Conv, panel: int, index: Expr, smaller: Callable) -> Expr
 def pack_weight(op: Conv, panel: int, weight: np.ndarray) -> np.ndarray:
     """PyTorch's (outputs, channels / groups, kh, kw) as `conv` reads it. Zeros keep the groups of a panel apart."""
     depth, per_group = panel_depth(op, panel), op.outputs // op.groups
-    spread = np.zeros((op.stored_outputs, depth, *op.window.kernel), op.dtype)
+    spread = np.zeros((op.stored_outputs, depth, *op.window.kernel), weight.dtype if op.coding else op.dtype)
     if op.groups == 1:
         spread[: op.outputs, : op.channels] = weight
     else:
@@ -239,6 +279,16 @@ def pack_weight(op: Conv, panel: int, weight: np.ndarray) -> np.ndarray:
             first = output // per_group * len(kernel) - _first_channel(op, panel, output // panel, min)
             spread[output, first : first + len(kernel)] = kernel
     return np.ascontiguousarray(spread.reshape(-1, panel, *spread.shape[1:]).transpose(0, 3, 4, 2, 1))
+
+
+def pack(op: Conv, tiling: Tiling, weight: np.ndarray, bias: np.ndarray) -> list[np.ndarray]:
+    """A layer's weight and bias as the last inputs of `conv`."""
+    if op.coding is None:
+        return [pack_weight(op, tiling.panel, weight), pack_bias(op, bias)]
+    weight, steps, bias = tiling.dot.encode(weight, bias, op.dtype)
+    packed = pack_weight(op, tiling.panel, weight)
+    words = packed.reshape(*packed.shape[:3], -1, tiling.dot.width, tiling.panel).swapaxes(-1, -2)
+    return [words.reshape(*words.shape[:4], -1), pack_bias(op, steps), pack_bias(op, bias)]
 
 
 def pack_bias(op: Conv, bias: np.ndarray) -> np.ndarray:

@@ -6,6 +6,7 @@ from typing import Literal, NamedTuple
 
 from tvm import te, tirx
 
+from tvm_mrcnn.ops.coding import narrowed, widened
 from tvm_mrcnn.ops.compute import Expr, clamp, f32, i64, pick, unravel
 from tvm_mrcnn.ops.window import Window
 
@@ -101,7 +102,7 @@ class Band:
 
 def interpolated(x: te.Tensor, rows: te.Tensor, weights: te.Tensor, sample: tuple, channel: Expr) -> Expr:
     """A channel of one sample, from the tables of its four neighbours."""
-    terms = [f32(x[rows[(*sample, n)], channel]) * weights[(*sample, n)] for n in range(4)]
+    terms = [widened(x[rows[(*sample, n)], channel]) * weights[(*sample, n)] for n in range(4)]
     return sum(terms[1:], terms[0])
 
 
@@ -133,6 +134,7 @@ def sampled_columns(
     )
 
     def sample(b: Expr, t: Expr, r: Expr, ky: Expr, kx: Expr, c: Expr) -> Expr:
-        return interpolated(x, rows, weights, (b, t, r, ky, kx, deformation.group_of(c, channels)), c).astype(x.dtype)
+        value = interpolated(x, rows, weights, (b, t, r, ky, kx, deformation.group_of(c, channels)), c)
+        return narrowed(value, str(x.dtype))
 
     return te.compute((*grid, *window.kernel, x.shape[1]), sample, "columns")

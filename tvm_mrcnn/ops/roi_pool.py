@@ -6,6 +6,7 @@ from typing import Literal, NamedTuple
 
 from tvm import te, tirx
 
+from tvm_mrcnn.ops.coding import narrowed
 from tvm_mrcnn.ops.compute import (
     CHANNEL_MULTIPLE,
     Compute,
@@ -195,7 +196,7 @@ def roi_pool(op: RoiPool) -> Compute:
         factor = f32(1) if factors is None else factors[r, y * op.size[1] + x]
         if op.mode == "avg":
             factor /= samples.per_bin(r)
-        return placed((pooled[r, y, x, c] * factor).astype(op.dtype), True, r * bins + y * op.size[1] + x, c)
+        return placed(narrowed(pooled[r, y, x, c] * factor, op.dtype), True, r * bins + y * op.size[1] + x, c)
 
     inputs = [*maps, *(tensor for tensor in (rois, offsets, factors) if tensor is not None)]
     sizes = [images, *(side for pair in sides for side in pair)]

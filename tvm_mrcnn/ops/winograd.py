@@ -10,8 +10,9 @@ import numpy as np
 from numpy.polynomial import polynomial
 from tvm import te, tirx
 
+from tvm_mrcnn.ops.coding import widened
 from tvm_mrcnn.ops.compute import Compute, DerivedSizes, Expr, ceil_div, f32, i64, matrix, pick, placed, size, unravel
-from tvm_mrcnn.ops.conv import Conv, Tiling, activate
+from tvm_mrcnn.ops.conv import Conv, Epilogue, Tiling, pack_bias
 from tvm_mrcnn.ops.window import Window
 
 # Where the polynomials are evaluated, besides infinity. Points near 1 and in opposite pairs keep both the rounding
@@ -69,15 +70,15 @@ def winograd(op: Conv, tiling: Tiling, m: int) -> Compute:
         exists = tirx.all(at[1] < tiles, index < patches, y >= 0, y < height, x >= 0, x < width)
         return tirx.Select(exists, (image * height + y) * width + x, i64(-1))
 
-    x = matrix("x", channels)
-    residual = [matrix("residual", outputs)] if op.residual == "same" else []
+    x, epilogue = matrix("x", channels, op.dtype), Epilogue(op)
     weight = te.placeholder((n, n, outputs // panel, channels, panel), name="weight")
-    bias = te.placeholder((outputs,), name="bias")
 
     origin = te.compute((*grid, n, n), lambda b, t, r, i, j: row_of((b, t, r), i - 1, j - 1), "origin")
     patch = te.compute(
         (*grid, n, n, channels),
-        lambda b, t, r, i, j, c: tirx.if_then_else(origin[b, t, r, i, j] >= 0, x[origin[b, t, r, i, j], c], 0.0),
+        lambda b, t, r, i, j, c: tirx.if_then_else(
+            origin[b, t, r, i, j] >= 0, widened(x[origin[b, t, r, i, j], c]), 0.0
+        ),
         "patch",
     )
     half_in = te.compute(
@@ -104,13 +105,12 @@ def winograd(op: Conv, tiling: Tiling, m: int) -> Compute:
     target = te.compute((*grid, m, m), lambda b, t, r, i, j: row_of((b, t, r), i, j), "target")
 
     def finish(b: Expr, t: Expr, r: Expr, i: Expr, j: Expr, p: Expr, k: Expr) -> Expr:
-        value = pick(j, _paired_columns(from_spectrum, lambda v: half_out[b, t, r, i, v, p, k])) + bias[p * panel + k]
-        if residual:
-            value += residual[0][tirx.max(target[b, t, r, i, j], 0), p * panel + k]
-        return placed(activate(value, op.activation), target[b, t, r, i, j] >= 0, target[b, t, r, i, j], p * panel + k)
+        total = pick(j, _paired_columns(from_spectrum, lambda v: half_out[b, t, r, i, v, p, k]))
+        row, channel = target[b, t, r, i, j], p * panel + k
+        return placed(epilogue(total, tirx.max(row, 0), channel), row >= 0, row, channel)
 
     result = te.compute((*grid, m, m, outputs // panel, panel), finish, "result")
-    return Compute([x, *residual, weight, bias], sizes, result, (images * height * width, outputs), derived)
+    return Compute([x, *epilogue.inputs(weight)], sizes, result, (images * height * width, outputs), derived)
 
 
 def _dot(coefficients: Sequence[float], terms: Sequence[Expr]) -> Expr | None:
@@ -149,11 +149,12 @@ def _paired_columns(transform: np.ndarray, element: Callable[[int], Expr]) -> li
     return sums
 
 
-def pack_weight(op: Conv, panel: int, m: int, weight: np.ndarray) -> np.ndarray:
-    """PyTorch's (outputs, channels, 3, 3), transformed, as `winograd` reads it."""
+def pack(op: Conv, panel: int, m: int, weight: np.ndarray, bias: np.ndarray) -> list[np.ndarray]:
+    """A layer's weight, transformed, and its bias, as the last inputs of `winograd`. They are always float32."""
     kernel = transforms(m)[1]
     padded = np.zeros((op.stored_outputs, op.stored_channels, 9))
     padded[: op.outputs, : op.channels] = weight.reshape(op.outputs, op.channels, 9)
     taps = padded.reshape(-1, panel, op.stored_channels, 9).transpose(3, 0, 2, 1)
     spectrum = np.kron(kernel, kernel) @ taps.reshape(9, -1)
-    return spectrum.astype(np.float32).reshape(m + 2, m + 2, *taps.shape[1:])
+    steps = [pack_bias(op, np.ones(op.outputs))] if op.coding else []
+    return [spectrum.astype(np.float32).reshape(m + 2, m + 2, *taps.shape[1:]), *steps, pack_bias(op, bias)]

@@ -8,10 +8,10 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-# Pillow needs a plug-in for .heic. It is listed so that such files are reported, not passed over.
-_PICTURES = ".avif .bmp .gif .heic .jfif .jp2 .jpe .jpeg .jpg .mpo .npy .pgm .png .pnm .ppm .tga .tif .tiff .webp"
+from tvm_mrcnn.runtime.pictures import PICTURE_SUFFIXES
+
 _VIDEOS = ".3gp .avi .flv .h264 .h265 .m2ts .m4v .mjpeg .mkv .mov .mp4 .mpeg .mpg .mts .ogv .ts .webm .wmv"
-PICTURE_SUFFIXES, VIDEO_SUFFIXES = frozenset(_PICTURES.split()), frozenset(_VIDEOS.split())
+VIDEO_SUFFIXES = frozenset(_VIDEOS.split())
 
 
 @dataclass(frozen=True, slots=True)

@@ -20,6 +20,7 @@ from tvm_mrcnn.runtime.devices import Tensor, open_device
 from tvm_mrcnn.runtime.worker import Worker
 
 _T = TypeVar("_T")
+Observer = Callable[[dict[str, Any], np.ndarray], None]
 
 
 class CallTime(NamedTuple):
@@ -55,6 +56,11 @@ class Engine:
         """Run once, and time each entry of `manifest.calls`."""
         limits = self._limits(score_threshold, max_detections)
         return self._on_worker(lambda program: program.profile(picture, *limits))
+
+    def observe(self, picture: np.ndarray, note: Observer, score_threshold: float, max_detections: int) -> None:
+        """Run once, and show `note` each entry of `manifest.calls` with its output, which is overwritten afterwards."""
+        limits = self._limits(score_threshold, max_detections)
+        self._on_worker(lambda program: program.observe(note, picture, *limits))
 
     def close(self) -> None:
         """Wait for the calls under way, then free the threads, the workspace, the weights and the library."""
@@ -134,27 +140,40 @@ class _Program:
         return tuple(self._device.download(tensor) for tensor in results)
 
     def profile(self, picture: np.ndarray, score_threshold: float, max_detections: int) -> list[CallTime]:
-        kernels = [call["kernel"] for call in self.manifest.calls]
         times: list[CallTime] = []
-        started = 0.0
+
+        def note(_call: dict[str, Any], seconds: float, output: Any) -> None:
+            times.append(CallTime(seconds, int(next(iter(getattr(output, "shape", ())), 1))))
+
+        self._watch(note, picture, score_threshold, max_detections)
+        return times
+
+    def observe(self, note: Observer, picture: np.ndarray, score_threshold: float, max_detections: int) -> None:
+        def pass_on(call: dict[str, Any], _seconds: float, output: Any) -> None:
+            note(call, self._device.download(output))
+
+        self._watch(pass_on, picture, score_threshold, max_detections)
+
+    def _watch(self, note: Callable[[dict[str, Any], float, Any], None], *inputs: Any) -> None:
+        """Run once, giving `note` each kernel call's entry in the manifest, its time and its last argument."""
+        calls, done, started = self.manifest.calls, 0, 0.0
 
         def instrument(_function: Any, name: str, before: bool, _result: Any, *arguments: Any) -> int:
-            nonlocal started
-            if len(times) < len(kernels) and name == kernels[len(times)]:
+            nonlocal done, started
+            if done < len(calls) and name == calls[done]["kernel"]:
                 self._device.synchronize()
                 if before:
                     started = time.perf_counter()
                 else:
-                    seconds = time.perf_counter() - started
-                    times.append(CallTime(seconds, int(next(iter(getattr(arguments[-1], "shape", ())), 1))))
+                    note(calls[done], time.perf_counter() - started, arguments[-1])
+                    done += 1
             return 0  # 1 would skip the call
 
         vm = self._new_vm()  # an instrument cannot be taken off again
         vm["set_instrument"](instrument)
-        self._main(vm, picture, score_threshold, max_detections)
-        if len(times) < len(kernels):
-            raise ArtifactError(f"{self._folder} never called {kernels[len(times)]}, which it lists. Recompile it.")
-        return times
+        self._main(vm, *inputs)
+        if done < len(calls):
+            raise ArtifactError(f"{self._folder} never called {calls[done]['kernel']}, which it lists. Recompile it.")
 
     def _new_vm(self) -> Any:
         vm = self._library["vm_load_executable"]()

@@ -31,6 +31,9 @@ _UPRIGHT = {
 }
 _TIFF_MAGIC = (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")
 _pillow_limit = threading.Lock()
+# Pillow needs a plug-in for .heic. It is listed so that such files are reported, not passed over.
+_PICTURES = ".avif .bmp .gif .heic .jfif .jp2 .jpe .jpeg .jpg .mpo .npy .pgm .png .pnm .ppm .tga .tif .tiff .webp"
+PICTURE_SUFFIXES = frozenset(_PICTURES.split())
 
 
 def read_picture(picture: Picture, channels: int = 3, *, bgr: bool = False) -> np.ndarray:
