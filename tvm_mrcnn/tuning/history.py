@@ -36,6 +36,10 @@ class TaskHistory:
     def recent_gain(self) -> float:
         return self._bests[-_RECENT:][0] - self.best if self._bests else 0.0
 
+    def allows(self, knobs: Any) -> bool:
+        space = self.space.get(type(knobs))
+        return space is not None and all(getattr(knobs, name) in values for name, values in space.items())
+
     def add(self, knobs: Any, record: Record) -> None:
         if knobs != self.task.default:
             self._bests.append(self.best)
@@ -65,6 +69,12 @@ class History:
         known.add(knobs, record)
         if knobs != known.task.default:
             self.order.append((known, known.best))
+
+    def borrowed(self, known: TaskHistory) -> list[Any]:
+        """Untried knobs that have beaten this task's default ones on another task, the largest gain first."""
+        alike = [other for other in self.tasks if other.task.default == known.task.default]
+        offers = dict.fromkeys(other.best_knobs for other in sorted(alike, key=lambda other: other.best))
+        return [knobs for knobs in offers if knobs not in known.seen and known.allows(knobs)]
 
     def totals(self) -> tuple[float, float]:
         """Seconds per picture in the measured kernels: with the default knobs, and with the best."""

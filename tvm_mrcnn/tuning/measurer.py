@@ -14,7 +14,7 @@ from tvm_mrcnn.tuning.child import Child, Failure
 from tvm_mrcnn.tuning.stopwatch import LEAST_GAIN, Built, Case, Stopwatch
 
 _OPEN_SECONDS, _OPEN_ATTEMPTS = 300.0, 3
-_PATIENCE_SECONDS, _PATIENCE_CALLS = 20.0, 300  # a trial may take so long, and the time of so many default calls
+_PATIENCE_SECONDS, _PATIENCE_CALLS = 30.0, 1000  # a trial may take so long, and the time of so many default calls
 _MARGIN = 0.01  # by which a candidate must seem to beat the best so far to get a contest
 
 
@@ -35,6 +35,7 @@ class Job:
 
     name: str
     cases: list[Case]
+    quick: list[Case]
     default: Built
     candidates: list[Built]  # the default may be among them
     best: float  # the best confirmed ratio so far
@@ -115,7 +116,7 @@ def _describe(place: Place) -> tuple[str, int]:
 
 def _open(place: Place, folder: Path, job: Job) -> float:
     _release()
-    _stopwatches.append(Stopwatch(place.open(), folder, job.cases, job.default))
+    _stopwatches.append(Stopwatch(place.open(), folder, job.cases, job.quick, job.default))
     return _stopwatches[0].default_seconds
 
 

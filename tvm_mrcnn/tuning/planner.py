@@ -63,7 +63,7 @@ class Planner:
         built, failed = self._candidates(known, count, deadline)
         if task.default not in known.ratios:
             built = {task.default: default, **built}
-        job = Job(task.name, task.cases(), default, list(built.values()), known.best)
+        job = Job(task.name, task.cases(), task.quick_cases(), default, list(built.values()), known.best)
         return Plan(known, job, {files["library"]: knobs for knobs, files in built.items()}, failed)
 
     def discard(self, plan: Plan) -> None:
@@ -76,7 +76,8 @@ class Planner:
         failed: dict[Any, str] = {}
         size, fruitless = sum(math.prod(map(len, knobs.values())) for knobs in known.space.values()), 0
         while (missing := count - len(built) - len(failed)) and not known.exhausted:
-            proposed = self._search.propose(known.task, known.ratios, known.seen, _SPARE * count)
+            searched = self._search.propose(known.task, known.ratios, known.seen, _SPARE * count)
+            proposed = list(dict.fromkeys([*self._history.borrowed(known)[: (missing + 1) // 2], *searched]))
             batch = self._builders.build([(known.task.op, knobs) for knobs in proposed], missing, deadline)
             built |= {knobs: files for (_, knobs), files in batch.built.items()}
             failed |= {knobs: cause for (_, knobs), cause in batch.failed.items()}

@@ -28,6 +28,7 @@ _POPULATION, _GENERATIONS, _PARENTS = 48, 3, 3
 _WARM_UP = 12  # measurements before the cost model is listened to
 _LOYALTY = 0.6  # the chance that a fresh sample keeps a knob of the best so far
 _STEP_COST, _JITTER = 0.006, 0.015  # on scores near 1: per knob moved from the best so far, and at random
+_TEMPLATE_DISTANCE = 3  # another algorithm is as large a step as moving so many knobs
 _FEATURES = 128
 
 
@@ -187,7 +188,8 @@ class _Extractor(ms.feature_extractor.PyFeatureExtractor):
 
 
 def _distance(knobs: Any, other: Any) -> int:
-    return sum(getattr(other, name, value) != value for name, value in vars(knobs).items())
+    moved = sum(getattr(other, name, value) != value for name, value in vars(knobs).items())
+    return moved + _TEMPLATE_DISTANCE * (type(knobs) is not type(other))
 
 
 def _features(task: Task, knobs: Any) -> np.ndarray:

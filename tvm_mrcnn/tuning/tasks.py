@@ -25,6 +25,7 @@ from tvm_mrcnn.tuning.stopwatch import Case
 
 # A convolution's images, height and width. A pooling's RoIs and images, then each level's height and width.
 Sizes = tuple[int, ...]
+_QUICK_ROWS = 12_000
 
 
 @dataclass(frozen=True)
@@ -53,8 +54,18 @@ class Task:
 
     def cases(self) -> list[Case]:
         """The calls to time, and a small one of odd sizes to check as well, since kernels serve any size."""
-        shares = [(sizes, count / self.weight) for sizes, count in self.calls] + [(_odd_sizes(self.op), 0.0)]
-        return [{**_case(self.op, sizes), "share": share} for sizes, share in shares]
+        return self._cases([(sizes, count / self.weight) for sizes, count in self.calls])
+
+    def quick_cases(self) -> list[Case]:
+        """A strip of a large map, which ranks candidates about as the whole does. Empty for other tasks."""
+        if not isinstance(self.op, Conv) or self.op.fixed_size or self.rows < 2 * _QUICK_ROWS:
+            return []
+        images, height, width = max((sizes for sizes, _ in self.calls), key=math.prod)
+        strip = max(height * _QUICK_ROWS // self.rows, _odd_sizes(self.op)[1])
+        return self._cases([((images, strip, width), 1.0)])
+
+    def _cases(self, shares: list[tuple[Sizes, float]]) -> list[Case]:
+        return [{**_case(self.op, sizes), "share": share} for sizes, share in [*shares, (_odd_sizes(self.op), 0.0)]]
 
 
 def single_task(name: str, op: Conv | RoiPool, sizes: Sizes, target: Target) -> Task:
