@@ -37,7 +37,9 @@ def main(argv: Sequence[str] | None = None) -> int:
     )
     for doubt in spec.warnings:
         print(f"warning: {doubt}", file=sys.stderr)
-    manifest = build.build_artifact(spec, target, args.precision, args.out, progress, records=records, notice=notice)
+    manifest = build.build_artifact(
+        spec, target, args.precision, args.out, progress, records=records, notice=notice, calibrate=args.calibrate
+    )
     progress("Done")
     print(report.describe(spec, manifest, args.out))
     return 0

@@ -19,6 +19,12 @@ def add_model_options(parser: argparse.ArgumentParser) -> None:
         help="llvm (this CPU, the default), a preset such as x86-64-v3, or a TVM target in JSON",
     )
     add("--precision", default="fp32", choices=["fp32", "fp16", "bf16", "int8"], help="default: fp32")
+    add(
+        "--calibrate",
+        type=Path,
+        metavar="DIR",
+        help="photos to calibrate int8 on, and to compare int8 or bf16 with fp32",
+    )
     add("--min-size", type=int, metavar="N", help="the short side that pictures are resized to")
     add("--max-size", type=int, metavar="N", help="the most that the long side may then be")
     add("--set", action="append", default=[], metavar="KEY=VALUE", help="override a setting with a JSON value")

@@ -13,8 +13,10 @@ import tvm_mrcnn
 from tvm_mrcnn import artifact, checkpoints, targets
 from tvm_mrcnn.compiler import cuda_compilers, export, logs, pipeline, recording
 from tvm_mrcnn.compiler.dispatch import Dispatcher
+from tvm_mrcnn.compiler.reduction import Reduction, precisions
 from tvm_mrcnn.errors import InputError
 from tvm_mrcnn.model import detector
+from tvm_mrcnn.model.precision import Reduced
 from tvm_mrcnn.spec import ModelSpec
 
 DEFAULT_OUT = "artifacts/model"
@@ -29,6 +31,7 @@ def compile_model(
     *,
     config: PathLike | None = None,
     precision: str = "fp32",
+    calibrate: PathLike | None = None,
     min_size: int | None = None,
     max_size: int | None = None,
     settings: Mapping[str, Any] | None = None,
@@ -45,7 +48,8 @@ def compile_model(
     spec = load_spec(model, config, min_size, max_size, settings, class_names)
     for doubt in (*spec.warnings, *resolved.assumed):
         warnings.warn(doubt, stacklevel=2)
-    build_artifact(spec, resolved, precision, Path(out), records=records)
+    photos = None if calibrate is None else Path(calibrate)
+    build_artifact(spec, resolved, precision, Path(out), records=records, calibrate=photos)
     return Path(out)
 
 
@@ -58,9 +62,8 @@ def check_request(target: str, precision: str, out: Path) -> targets.Target:
 
 def check_target(target: str, precision: str) -> targets.Target:
     resolved = targets.resolve(target)
-    precisions = ["fp32", "fp16"] if resolved.device == "cuda" else ["fp32"]
-    if precision not in precisions:
-        raise InputError(f"The target {target} has no {precision} kernels. Use --precision {' or '.join(precisions)}.")
+    if precision not in (faster := precisions(resolved)):
+        raise InputError(f"The target {target} cannot speed up {precision}. Use --precision {' or '.join(faster)}.")
     if resolved.device == "cuda":
         cuda_compilers.find(resolved, precision)
     export.find_linker(resolved)
@@ -93,42 +96,65 @@ def build_artifact(
     extra_outputs: Sequence[str] = (),
     records: Sequence[logs.Record] = (),
     notice: logs.Notice = warnings.warn,
+    calibrate: Path | None = None,
 ) -> artifact.Manifest:
+    host, reduction = targets.resolve("llvm"), Reduction(spec, precision, calibrate, notice)
+    side_build = functools.partial(_write, spec)
+
+    def for_host(folder: Path) -> None:
+        same = reduction.host_precision()
+        written = side_build(host, same, folder, reduction.plan if same == precision else None)
+        recording.add_record(folder, written, for_host, lambda step: None)
+
     with artifact.replacing(out) as folder:
         for sentence in target.assumed:
             progress(sentence)
-        progress("Scheduling kernels and packing weights")
-        dispatcher = Dispatcher(target, precision, records)
-        program = detector.build(spec, dispatcher, extra_outputs)
-        for text in dispatcher.notices:
-            notice(text)
-        progress(f"Generating code for {len({call['kernel'] for call in program.calls})} kernels")
-        executable = pipeline.executable(program, target)
-        progress(
-            ("Compiling for the GPU, linking" if target.device == "cuda" else "Linking") + " and writing the artifact"
-        )
-        export.write_library(executable.mod, folder / artifact.LIBRARY, target)
-        weights = export.write_weights(program.weights, folder / artifact.WEIGHTS)
-        manifest = artifact.Manifest(
-            versions={
-                "tvm_mrcnn": tvm_mrcnn.__version__,
-                "tvm": importlib.metadata.version("apache-tvm"),
-                "tvm_ffi": importlib.metadata.version("apache-tvm-ffi"),
-            },
-            target=export.describe_target(target),
-            precision=precision,
-            source=dict(spec.source),
-            config=dataclasses.asdict(spec.config),
-            channels=len(spec.config.pixel_mean),
-            class_names=list(spec.class_names),
-            has_masks="mask.logits.weight" in spec.weights,
-            tuned_kernels=dispatcher.tuned_kernels,
-            files={name: artifact.describe_file(folder / name) for name in (artifact.LIBRARY, artifact.WEIGHTS)},
-            weights=weights,
-            calls=program.calls,
-        )
-        manifest.write(folder)
-        if not extra_outputs:
-            for_host = functools.partial(build_artifact, spec, targets.resolve("llvm"), "fp32")
-            manifest = recording.add_record(folder, manifest, for_host, progress)
+        reduction.calibrate(side_build, folder, progress)
+        manifest = _write(spec, target, precision, folder, reduction.plan, progress, extra_outputs, records, notice)
+        manifest = reduction.with_agreement(manifest, folder, side_build, progress)
+        return manifest if extra_outputs else recording.add_record(folder, manifest, for_host, progress)
+
+
+def _write(
+    spec: ModelSpec,
+    target: targets.Target,
+    precision: str,
+    folder: Path,
+    reduced: Reduced | None,
+    progress: Progress = lambda step: None,
+    extra_outputs: Sequence[str] = (),
+    records: Sequence[logs.Record] = (),
+    notice: logs.Notice = warnings.warn,
+) -> artifact.Manifest:
+    """The library, the weights and the manifest."""
+    folder.mkdir(exist_ok=True)
+    progress("Scheduling kernels and packing weights")
+    dispatcher = Dispatcher(target, precision, records)
+    program = detector.build(spec, dispatcher, extra_outputs, reduced)
+    for text in dispatcher.notices:
+        notice(text)
+    progress(f"Generating code for {len({call['kernel'] for call in program.calls})} kernels")
+    executable = pipeline.executable(program, target)
+    progress(("Compiling for the GPU, linking" if target.device == "cuda" else "Linking") + " and writing the artifact")
+    export.write_library(executable.mod, folder / artifact.LIBRARY, target)
+    weights = export.write_weights(program.weights, folder / artifact.WEIGHTS)
+    manifest = artifact.Manifest(
+        versions={
+            "tvm_mrcnn": tvm_mrcnn.__version__,
+            "tvm": importlib.metadata.version("apache-tvm"),
+            "tvm_ffi": importlib.metadata.version("apache-tvm-ffi"),
+        },
+        target=export.describe_target(target),
+        precision=precision,
+        source=dict(spec.source),
+        config=dataclasses.asdict(spec.config),
+        channels=len(spec.config.pixel_mean),
+        class_names=list(spec.class_names),
+        has_masks="mask.logits.weight" in spec.weights,
+        tuned_kernels=dispatcher.tuned_kernels,
+        files={name: artifact.describe_file(folder / name) for name in (artifact.LIBRARY, artifact.WEIGHTS)},
+        weights=weights,
+        calls=program.calls,
+    )
+    manifest.write(folder)
     return manifest

@@ -66,8 +66,8 @@ def measure(artifact: Path, pictures: Sequence[Path]) -> dict[str, Statistics]:
         engine.close()
     # RoI pooling mixes the pyramid's levels, and the RPN's weights serve them all, so they share their steps.
     levels = [layer for layer in seen if layer.startswith("fpn.output")]
-    seen |= dict.fromkeys(levels, [sample for layer in levels for sample in seen[layer]])
-    return {layer: _pooled(layer, samples) for layer, samples in seen.items()}
+    pyramid = [sample for layer in levels for sample in seen[layer]]
+    return {layer: _pooled(layer, pyramid if layer in levels else samples) for layer, samples in seen.items()}
 
 
 def _pooled(layer: str, samples: Sequence[Statistics]) -> Statistics:

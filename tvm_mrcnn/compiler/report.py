@@ -24,6 +24,7 @@ def describe(spec: ModelSpec, manifest: Manifest, folder: Path) -> str:
         ("Limits", " ".join(f"{name}={getattr(config, name)}" for name in _LIMITS)),
         ("Target", f"{target['name']}: {target['machine']}, {manifest.precision}, {_instructions(manifest)}"),
         ("Kernels", f"{kernels}, of which {manifest.tuned_kernels} tuned"),
+        *_calibration(manifest),
         *(("Assumed", sentence) for sentence in spec.assumed),
         ("Next", f"tvm-mrcnn predict {shlex.quote(str(folder))} PICTURE --draw drawn"),
     ]
@@ -45,6 +46,24 @@ def _architecture(spec: ModelSpec) -> str:
     parts += [f"{deformable} deformable convolutions"] if deformable else []
     parts += ["deformable RoI pooling"] if any(name.endswith(".offset0") for name in layers) else []
     return ", ".join(parts)
+
+
+def _calibration(manifest: Manifest) -> list[tuple[str, str]]:
+    if (summary := manifest.source.get("calibration")) is None:
+        return []
+    rows = [
+        (
+            "Accuracy",
+            f"against fp32 on {summary['held_out']} pictures set aside, {summary['agreement'] or 'not measured'}",
+        )
+    ]
+    if manifest.precision == "int8":
+        sensitive = ", ".join(summary["kept_float"]) or "none"
+        rows.insert(
+            0,
+            ("Ranges", f"from {summary['pictures']} pictures; layers left in floating point as sensitive: {sensitive}"),
+        )
+    return rows
 
 
 def _instructions(manifest: Manifest) -> str:
