@@ -1,6 +1,6 @@
 """Mask R-CNN, compiled ahead of time with Apache TVM."""
 
-import importlib
+import importlib.util
 from typing import TYPE_CHECKING, Any
 
 from tvm_mrcnn.errors import Error
@@ -25,4 +25,6 @@ _HOMES = {
 def __getattr__(name: str) -> Any:
     if name not in _HOMES:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    if not importlib.util.find_spec(f"{__name__}.{_HOMES[name].partition('.')[0]}"):
+        raise ImportError(f"This runtime-only installation has no {name}. Install the full tvm-mrcnn to compile.")
     return getattr(importlib.import_module(f"{__name__}.{_HOMES[name]}"), name)

@@ -15,6 +15,7 @@ _COMMANDS = {
     "evaluate": "measure an artifact's COCO box and mask AP",
     "bench": "time an artifact, alone or beside other runtimes",
     "verify": "check an artifact on this machine, or against torchvision",
+    "pack": "write one folder with an artifact and all that a device needs",
 }
 
 

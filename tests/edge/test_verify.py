@@ -1,3 +1,4 @@
+import functools
 import json
 import os
 import shutil
@@ -8,7 +9,7 @@ import pytest
 import tiny_models
 from PIL import Image
 
-from tvm_mrcnn import artifact, cli, compile_model, verify
+from tvm_mrcnn import artifact, compile_model, verify
 from tvm_mrcnn.runtime.record import Record
 
 
@@ -18,13 +19,8 @@ def copy(tiny_artifact, tmp_path):
 
 
 @pytest.fixture
-def run(capsys):
-    def run(*arguments):
-        with pytest.raises(SystemExit) as end:
-            cli.run(verify.main, [str(argument) for argument in arguments])
-        return end.value.code, "".join(capsys.readouterr())
-
-    return run
+def run(command):
+    return functools.partial(command, verify)
 
 
 @pytest.fixture

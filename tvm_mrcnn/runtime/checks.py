@@ -25,6 +25,17 @@ def check_artifact(folder: Path, manifest: Manifest) -> None:
         raise ArtifactError(f"{folder / MANIFEST} is damaged ({error!r}). {_REMEDY}") from None
 
 
+def check_manifest(folder: Path, manifest: Manifest) -> None:
+    """The part of `check_artifact` that holds for an artifact meant for another machine."""
+    try:
+        if manifest.target["machine"] not in ("x86_64", "aarch64") or not manifest.target["name"]:
+            raise ValueError("its target is unknown")
+        _check_versions(folder, manifest)
+        _check_fields(manifest)
+    except (KeyError, TypeError, ValueError, AttributeError) as error:
+        raise ArtifactError(f"{folder / MANIFEST} is damaged ({error!r}). {_REMEDY}") from None
+
+
 def _check_processor(folder: Path, manifest: Manifest) -> None:
     target, machine = manifest.target, os.uname().machine
     if target["machine"] != machine:

@@ -1,0 +1,1 @@
+"""What `pack` writes: an artifact with all that a device needs to run it."""

@@ -1,0 +1,169 @@
+// Reads manifest.json, and checks what must hold before the artifact's code is loaded. Past that point a mismatch
+// is a crash, not an error.
+#pragma once
+
+#include <tvm/ffi/container/shape.h>
+#include <tvm/ffi/dtype.h>
+#include <tvm/ffi/extra/json.h>
+
+#include <stdexcept>
+
+#include "host.h"
+#include "sha256.h"
+
+namespace tvm_mrcnn {
+
+namespace ffi = tvm::ffi;
+namespace fs = std::filesystem;
+
+constexpr int kFormatVersion = 1;
+constexpr int64_t kAlignment = 64;
+constexpr char kManifest[] = "manifest.json", kLibrary[] = "model.so", kWeights[] = "weights.bin";
+constexpr char kRemedy[] = " Copy the artifact again, or recompile it.";
+
+// The user's to fix. The message names the cause and the way out.
+struct Failure : std::runtime_error {
+  template <class... Parts>
+  explicit Failure(const Parts&... parts) : std::runtime_error(Joined(parts...)) {}
+
+  template <class... Parts>
+  static std::string Joined(const Parts&... parts) {
+    std::ostringstream text;
+    (text << ... << parts);
+    return text.str();
+  }
+};
+
+struct Weight {
+  ffi::Shape shape;
+  DLDataType dtype;
+  int64_t offset, bytes;
+};
+
+class Manifest {
+ public:
+  explicit Manifest(const fs::path& folder) : folder_(folder) {
+    if (!fs::is_regular_file(folder / kManifest)) {
+      throw Failure(folder.string(), " has no ", kManifest, ". Give the folder that `compile -o` wrote.");
+    }
+    std::string text = ReadFile(folder / kManifest);
+    if (text.rfind("\xEF\xBB\xBF", 0) == 0) text.erase(0, 3);
+    try {
+      const ffi::Any root = ffi::json::Parse(text);
+      CheckVersions(root);
+      CheckProcessor(Get(root, "target"));
+      CheckFiles(Get(root, "files"));
+      ReadSettings(root);
+      ReadWeights(root);
+    } catch (const ffi::Error& error) {
+      throw Damaged(error.message());
+    }
+  }
+
+  std::string device;
+  int channels = 0;
+  bool has_masks = false;
+  float score_threshold = 0;
+  int64_t max_detections = 0, first_class_id = 0, proposals = 0, weights_size = 0;
+  std::vector<std::string> class_names;
+  std::vector<Weight> weights;
+
+ private:
+  using List = ffi::json::Array;
+
+  Failure Damaged(const std::string& cause) const {
+    return Failure((folder_ / kManifest).string(), " is damaged (", cause, ").", kRemedy);
+  }
+
+  template <class T = ffi::Any>
+  T Get(const ffi::Any& object, const char* key) const {
+    const auto value = object.cast<ffi::json::Object>().Get(ffi::String(key));
+    if (!value) throw Damaged(std::string("it lacks ") + key);
+    if constexpr (std::is_same_v<T, ffi::Any>) {
+      return *value;
+    } else {
+      return value->cast<T>();
+    }
+  }
+
+  void CheckVersions(const ffi::Any& root) const {
+    if (Get<std::string>(root, "format") != "tvm_mrcnn artifact") throw Damaged("it describes something else");
+    if (const auto version = Get<int64_t>(root, "format_version"); version > kFormatVersion) {
+      throw Failure(folder_.string(), " has format version ", version, ", and this library reads up to ",
+                    kFormatVersion, ". Build the library from the folder that `pack` wrote for this artifact.");
+    }
+    // Patch releases keep the binary interface.
+    auto series = [](const std::string& version) {
+      return version.substr(0, version.find('.', version.find('.') + 1));
+    };
+    for (auto [name, linked] :
+         {std::pair<const char*, const char*>{"tvm", TVM_MRCNN_TVM_VERSION}, {"tvm_ffi", TVM_MRCNN_FFI_VERSION}}) {
+      if (const auto wanted = Get<std::string>(Get(root, "versions"), name); series(wanted) != series(linked)) {
+        throw Failure(folder_.string(), " was compiled with ", name, " ", wanted, ", and this library has ", linked,
+                      ". Build the library from the folder that `pack` wrote for this artifact.");
+      }
+    }
+  }
+
+  void CheckProcessor(const ffi::Any& target) const {
+    if (const auto machine = Get<std::string>(target, "machine"); machine != Machine()) {
+      throw Failure(folder_.string(), " was compiled for ", machine, ", and this machine is ", Machine(),
+                    ". Compile it with a --target for this machine.");
+    }
+    const auto features = CpuFeatures();
+    std::string missing;
+    for (const ffi::Any& item : Get<List>(target, "cpu_features")) {
+      const auto feature = item.cast<std::string>();
+      if (features && !features->count(feature)) missing += (missing.empty() ? "" : ", ") + feature;
+    }
+    if (!missing.empty()) {
+      const char* plain = Machine() == "aarch64" ? "aarch64" : features->count("avx2") ? "x86-64-v3" : "x86-64-v2";
+      throw Failure(folder_.string(), " needs instructions that this CPU lacks (", missing,
+                    "). Compile it with --target ", plain, ".");
+    }
+  }
+
+  void CheckFiles(const ffi::Any& files) const {
+    for (const char* name : {kLibrary, kWeights}) {
+      const fs::path path = folder_ / name;
+      if (!fs::is_regular_file(path)) throw Failure(path.string(), " is missing.", kRemedy);
+      if (const auto size = Get<int64_t>(Get(files, name), "size"); fs::file_size(path) != uintmax_t(size)) {
+        throw Failure(path.string(), " has ", fs::file_size(path), " bytes, and should have ", size, ".", kRemedy);
+      }
+    }
+    if (Sha256(ReadFile(folder_ / kLibrary)) != Get<std::string>(Get(files, kLibrary), "sha256")) {
+      throw Failure((folder_ / kLibrary).string(), " is damaged: its checksum differs from the manifest's.", kRemedy);
+    }
+  }
+
+  void ReadSettings(const ffi::Any& root) {
+    device = Get<std::string>(Get(root, "target"), "device");
+    channels = Get<int>(root, "channels");
+    has_masks = Get<bool>(root, "has_masks");
+    const ffi::Any config = Get(root, "config");
+    score_threshold = Get<double>(config, "score_threshold");
+    max_detections = Get<int64_t>(config, "max_detections");
+    first_class_id = Get<int64_t>(config, "first_class_id");
+    proposals = Get<int>(config, "rpn_post_nms_top_n");
+    for (const ffi::Any& name : Get<List>(root, "class_names")) class_names.push_back(name.cast<std::string>());
+    if (class_names.empty() || channels < 1 || max_detections < 1 || proposals < 1) throw Damaged("a count is 0");
+  }
+
+  void ReadWeights(const ffi::Any& root) {
+    weights_size = Get<int64_t>(Get(Get(root, "files"), kWeights), "size");
+    for (const ffi::Any& entry : Get<List>(root, "weights")) {
+      Weight weight{Get<ffi::Shape>(entry, "shape"), ffi::StringToDLDataType(Get<ffi::String>(entry, "dtype")),
+                    Get<int64_t>(entry, "offset"), 0};
+      weight.bytes = weight.dtype.bits / 8;
+      bool misplaced = weight.offset < 0 || weight.offset % kAlignment;
+      for (int64_t side : weight.shape)
+        misplaced |= side < 0 || __builtin_mul_overflow(weight.bytes, side, &weight.bytes);
+      if (misplaced || weight.bytes > weights_size - weight.offset) throw Damaged("a weight is misplaced");
+      weights.push_back(weight);
+    }
+  }
+
+  fs::path folder_;
+};
+
+}  // namespace tvm_mrcnn

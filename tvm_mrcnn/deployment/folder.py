@@ -1,0 +1,108 @@
+"""The packed folder. docs/edge.md lists what is in it."""
+
+import json
+import re
+import shutil
+from collections.abc import Callable, Iterable
+from pathlib import Path
+
+from tvm_mrcnn import artifact
+from tvm_mrcnn.artifact import LIBRARY, MANIFEST, Manifest
+from tvm_mrcnn.deployment import downloads, tvm_files, wheel
+from tvm_mrcnn.deployment.tvm_files import Files, TvmFiles
+from tvm_mrcnn.errors import ArtifactError, InputError
+from tvm_mrcnn.runtime.checks import check_manifest
+
+_C_SOURCES = Path(__file__).with_name("c")
+_CONTENTS, _MODEL, _WHEELS = "contents.json", "model", "wheels"
+_FORMAT = "tvm_mrcnn pack"
+
+
+def write(source: Path, out: Path, offline_python: str | None, progress: Callable[[str], None]) -> str:
+    """Pack the artifact `source` into `out`, with the dependencies for a Python if one is named. Returns the README."""
+    manifest = Manifest.read(source)
+    check_manifest(source, manifest)
+    artifact.check_checksums(source, manifest)
+    if source.resolve() in (out.resolve(), *out.resolve().parents):
+        raise InputError(f"{out} is, or is inside, the artifact. Give -o a folder of its own.")
+    machine, cuda = manifest.target["machine"], manifest.target["device"] == "cuda"
+    with artifact.replacing(out, _check_replaceable) as folder:
+        progress(f"Collecting TVM's runtime for {machine}")
+        tvm = tvm_files.collect(machine, cuda)
+        required = wheel.requirements(tvm, cuda)
+        wheel.write(folder, tvm, machine, required)
+        if offline_python:
+            progress(f"Fetching the dependencies for Python {offline_python}")
+            downloads.download(required, machine, offline_python, folder / _WHEELS)
+        _write_files(folder / "c", _c_project(tvm, machine))
+        _copy_artifact(source, folder / _MODEL, manifest)
+        glibc = glibc_floor([(source / LIBRARY).read_bytes(), *tvm.runtime.values(), *tvm.ffi_library.values()])
+        readme = _readme(manifest, max(glibc, (2, downloads.GLIBC_MINOR)), offline_python)
+        (folder / "README.txt").write_text(readme, encoding="utf-8")
+        (folder / _CONTENTS).write_text(json.dumps({"format": _FORMAT, "files": _listing(folder)}, indent=1) + "\n")
+    return readme
+
+
+def glibc_floor(libraries: Iterable[bytes]) -> tuple[int, int]:
+    """The newest glibc whose symbols any of these libraries asks for."""
+    versions = (found for data in libraries for found in re.findall(rb"\0GLIBC_(\d+)\.(\d+)", data))
+    return max(((int(major), int(minor)) for major, minor in versions), default=(2, 0))
+
+
+def _copy_artifact(source: Path, copy: Path, manifest: Manifest) -> None:
+    copy.mkdir()
+    for name in (MANIFEST, *manifest.files):
+        shutil.copyfile(source / name, copy / name)
+    if Manifest.read(source) != manifest:
+        raise ArtifactError(f"{source} was replaced while it was packed. Pack it again.")
+
+
+def _c_project(tvm: TvmFiles, machine: str) -> Files:
+    files = {str(path.relative_to(_C_SOURCES)): path.read_bytes() for path in _C_SOURCES.rglob("*") if path.is_file()}
+    for part, group in (("lib", tvm.runtime | tvm.ffi_library), ("include", tvm.headers), ("licenses", tvm.licences)):
+        files |= {f"tvm/{part}/{name}": data for name, data in group.items()}
+    facts = {"MACHINE": machine, "TVM_VERSION": tvm.tvm_version, "FFI_VERSION": tvm.ffi_version}
+    files["tvm/versions.cmake"] = "".join(f"set(TVM_MRCNN_{name} {value})\n" for name, value in facts.items()).encode()
+    return files
+
+
+def _write_files(folder: Path, files: Files) -> None:
+    for name, data in files.items():
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / name).write_bytes(data)
+
+
+def _readme(manifest: Manifest, glibc: tuple[int, int], offline_python: str | None) -> str:
+    python = offline_python or "3.10 or newer"
+    index = f"--no-index --find-links {_WHEELS} " if offline_python else ""
+    return (
+        f"A Mask R-CNN compiled for {manifest.target['name']}.\n"
+        f"It needs Linux on {manifest.target['machine']}, glibc {glibc[0]}.{glibc[1]} or newer, and Python {python}.\n"
+        "In this folder on the device, with a virtual environment active:\n\n"
+        f"    pip install {index}*.whl\n"
+        f"    tvm-mrcnn verify {_MODEL}\n"
+        f"    tvm-mrcnn predict {_MODEL} PICTURE --draw drawn\n\n"
+        "For C or C++ with no Python, c/ is a CMake project: see c/include/tvm_mrcnn.h.\n"
+    )
+
+
+def _listing(folder: Path) -> list[str]:
+    return sorted(str(path.relative_to(folder)) for path in folder.rglob("*") if path.is_symlink() or not path.is_dir())
+
+
+def _check_replaceable(folder: Path) -> None:
+    """Raise unless `folder` is absent, empty, or a packed folder with nothing else in it."""
+    if not folder.exists() or (folder.is_dir() and not any(folder.iterdir())):
+        return
+    try:
+        content = json.loads((folder / _CONTENTS).read_bytes())
+        own = {_CONTENTS, *content["files"]} if content["format"] == _FORMAT else None
+    except (OSError, ValueError, KeyError, TypeError):
+        own = None
+    if own is None:
+        raise InputError(f"{folder} exists and was not written by `pack`, so it is left alone. Give -o a new folder.")
+    if foreign := sorted(set(_listing(folder)) - own):
+        raise InputError(
+            f"{folder} holds files that `pack` did not write ({', '.join(foreign[:5])}), so it is left alone. "
+            "Move them out, or give -o a new folder."
+        )
