@@ -5,7 +5,7 @@ import json
 from collections.abc import Sequence
 from pathlib import Path
 
-from tvm_mrcnn import cli
+from tvm_mrcnn import cli, optional
 from tvm_mrcnn.artifact import LIBRARY, MANIFEST, WEIGHTS, Manifest
 from tvm_mrcnn.benchmarks import context, race, report, scaling
 from tvm_mrcnn.benchmarks.peers import PEERS
@@ -27,7 +27,7 @@ def _count(text: str) -> int:
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="tvm-mrcnn bench", description=__doc__)
     add = parser.add_argument
-    add("artifact", type=Path, metavar="ARTIFACT", help="the folder that `compile` wrote")
+    add("artifact", type=Path, metavar="ARTIFACT", nargs="?", help="the folder that `compile` wrote")
     add("image", type=Path, metavar="IMAGE", nargs="?", default=_SAMPLE, help="default: the bundled sample")
     add("--json", type=Path, metavar="FILE", help="write the results, with every timing")
     add("--threads", type=_count, metavar="N", help="for each runtime (default: the CPUs that this process may use)")
@@ -45,6 +45,8 @@ def _parser() -> argparse.ArgumentParser:
     add(
         "--beside", type=Path, action="append", default=[], metavar="ARTIFACT", help="the model at another working size"
     )
+    add = parser.add_argument_group("without an artifact").add_argument
+    add("--operators", action="store_true", help="time RoIAlign, deformable pooling and DCNv2 beside torchvision's")
     return parser
 
 
@@ -61,8 +63,34 @@ def _plan(args: argparse.Namespace, manifest: Manifest) -> race.Plan:
     return race.Plan(args.artifact, threads, args.runs, args.warmup, peers, args.weights, avx2)
 
 
+def _operators(args: argparse.Namespace) -> int:
+    if any((args.artifact, args.peers, args.peer, args.weights, args.avx2, args.scaling, args.beside)):
+        raise InputError("--operators takes no artifact, and no options but --threads, --runs, --warmup and --json.")
+    if args.json:
+        Destinations([]).json_file(args.json)
+    optional.require("torchvision", "bench --operators")
+    from tvm_mrcnn.benchmarks import operators
+
+    measured = operators.run(args.threads or host.default_threads(), args.runs, args.warmup, say)
+    results = {"cpu": context.cpu_name(), **measured}
+    print(results["cpu"], operators.text(results), sep="\n")
+    _save(results, args.json)
+    return 0 if all(row["same_answers"] for row in results["operators"]) else 1
+
+
+def _save(results: dict, path: Path | None) -> None:
+    if path:
+        with replacing(path) as partial:
+            partial.write_text(json.dumps(results, indent=1) + "\n", encoding="utf-8")
+
+
 def main(argv: Sequence[str] | None = None) -> int:
-    args = _parser().parse_intermixed_args(argv)
+    parser = _parser()
+    args = parser.parse_intermixed_args(argv)
+    if args.operators:
+        return _operators(args)
+    if args.artifact is None:
+        parser.error("give an ARTIFACT, or --operators")
     for folder in (*args.beside, args.artifact):
         check_artifact(folder, manifest := Manifest.read(folder))
     plan, picture = _plan(args, manifest), read_picture(args.image, manifest.channels).copy()
@@ -77,9 +105,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     else:
         results |= race.run(plan, manifest, picture, say)
     print(*map(printable, report.text(results, args.kernels).split("\n")), sep="\n")
-    if args.json:
-        with replacing(args.json) as partial:
-            partial.write_text(json.dumps(results, indent=1) + "\n", encoding="utf-8")
+    _save(results, args.json)
     return 1 if not args.scaling and results["runtimes"][0].get("same_answers") is False else 0
 
 

@@ -28,6 +28,7 @@ from tvm_mrcnn.checkpoints import containers, published, torchvision
 from tvm_mrcnn.checkpoints.state import find_checkpoint
 from tvm_mrcnn.config import ModelConfig
 from tvm_mrcnn.errors import CheckpointError
+from tvm_mrcnn.reference_layers import make_deformable
 from tvm_mrcnn.spec import ModelSpec
 
 State = Mapping[str, torch.Tensor]
@@ -78,6 +79,8 @@ def from_state(state: State, config: ModelConfig) -> FasterRCNN:
     with torch.device("meta"):
         model = _skeleton(state, config)
     _fit_layers(model, state, config.bn_eps)
+    with torch.device("meta"):
+        make_deformable(model, state, config)
     model.load_state_dict({key: tensor.float() for key, tensor in state.items()}, assign=True)
     levels = len(model.backbone.fpn.inner_blocks) + 1
     model.rpn.anchor_generator = AnchorGenerator(config.anchor_sizes, (config.aspect_ratios,) * levels)
@@ -104,8 +107,8 @@ def from_spec(spec: ModelSpec) -> FasterRCNN:
 def module_names(canonical_keys: Iterable[str]) -> dict[str, str]:
     """For each canonical layer, the name of the module that holds it in the model of `from_spec`."""
     layers = sorted({key.removesuffix(".weight") for key in canonical_keys if key.endswith(".weight")})
-    if any(re.search(r"\.(offset|pool)", layer) for layer in layers):
-        raise CheckpointError("torchvision's Mask R-CNN has no deformable layers.")
+    if any(re.search(r"\.pool\d", layer) for layer in layers):
+        raise CheckpointError("torchvision's Mask R-CNN cannot be given deformable pooling with layers for each level.")
     names = {
         "stem": "backbone.body.conv1",
         "rpn.objectness": "rpn.head.cls_logits",
@@ -116,9 +119,11 @@ def module_names(canonical_keys: Iterable[str]) -> dict[str, str]:
         "mask.logits": "roi_heads.mask_predictor.mask_fcn_logits",
     }
     for layer in layers:
-        if block := re.fullmatch(r"stage(\d)\.(\d+)\.(\w+)", layer):
-            part = block[3].replace("shortcut", "downsample.0")
+        if block := re.fullmatch(r"stage(\d)\.(\d+)\.(.+)", layer):
+            part = block[3].replace("shortcut", "downsample.0").replace("offset", "conv_offset")
             names[layer] = f"backbone.body.layer{int(block[1]) + 1}.{block[2]}.{part}"
+        elif branch := re.fullmatch(r"(box|mask)\.pool\.(offset|mask)(\d)", layer):
+            names[layer] = f"roi_heads.{branch[1]}_roi_pool.{branch[2]}_fc.{2 * int(branch[3])}"
     for level, stage in enumerate(_indices(layers, r"fpn\.lateral(\d)")):
         names[f"fpn.lateral{stage}"] = f"backbone.fpn.inner_blocks.{level}.0"
         names[f"fpn.output{stage}"] = f"backbone.fpn.layer_blocks.{level}.0"

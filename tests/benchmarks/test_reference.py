@@ -104,8 +104,8 @@ def test_what_torchvision_cannot_run_is_named(manifest, change, message):
         reference.source_model(reference.source_spec(dataclasses.replace(manifest, **change(manifest))))
 
 
-def test_deformable_layers_are_refused(manifest):
+def test_deformable_pooling_by_level_is_refused(manifest):
     spec = reference.source_spec(manifest)
-    weights = {**spec.weights, "stage3.0.conv2.offset.weight": np.zeros((27, 512, 3, 3), np.float32)}
-    with pytest.raises(CheckpointError, match="no deformable layers"):
+    weights = {**spec.weights, "box.pool0.offset0.weight": np.zeros((8, 8), np.float32)}
+    with pytest.raises(CheckpointError, match="layers for each level"):
         reference.from_spec(dataclasses.replace(spec, weights=weights))

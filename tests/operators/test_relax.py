@@ -124,6 +124,21 @@ def test_the_pass_leaves_nothing_of_ours_unscheduled(target):
     assert module.script() == before
 
 
+def test_the_kernels_survive_fusion_and_the_default_options():
+    def emit(builder, x, offset, weight, rois):
+        y = builder.emit_te(ops.modulated_deform_conv2d, builder.emit(relax.op.nn.relu(x)), offset, None, weight)
+        return builder.emit(relax.op.negative(builder.emit_te(ops.roi_align, y, rois, 2)))
+
+    torch.manual_seed(0)
+    given = [torch.randn(1, 3, 6, 7), torch.randn(1, 2, 6, 7), torch.randn(64, 3, 1, 1), random_rois(3, (1, 3, 6, 7))]
+    schedule = ScheduleOperators()
+    module = relax.get_pipeline("zero")(schedule(module_of(emit, [tensor.shape for tensor in given])))
+    main = relax.VirtualMachine(tvm.compile(module, schedule.target), tvm.cpu())["main"]
+    y = torchvision.ops.deform_conv2d(given[0].relu(), *given[1:3])
+    expected = -torchvision.ops.roi_align(y, given[3], 2, aligned=True)
+    assert_close(main(*(tvm.runtime.tensor(tensor.numpy()) for tensor in given)).numpy(), expected)
+
+
 def test_an_operator_inside_a_larger_compute_stays_right():
     def doubled(x, rois):
         pooled = ops.roi_align(x, rois, 2, sampling_ratio=1)

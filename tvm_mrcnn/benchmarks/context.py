@@ -19,7 +19,7 @@ def needs_avx2_cap(manifest: Manifest, asked: bool) -> bool:
 
 def describe(plan: Plan, manifest: Manifest, image: Path, picture: np.ndarray) -> dict[str, Any]:
     return {
-        "cpu": _cpu_name(),
+        "cpu": cpu_name(),
         "artifact": {
             "path": str(plan.artifact),
             "target": manifest.target["name"],
@@ -36,7 +36,7 @@ def describe(plan: Plan, manifest: Manifest, image: Path, picture: np.ndarray) -
     }
 
 
-def _cpu_name() -> str:
+def cpu_name() -> str:
     lines = Path("/proc/cpuinfo").read_text(errors="replace").splitlines()
     names = [line.partition(":")[2].strip() for line in lines if line.startswith(("model name", "Model"))]
     return names[0] if names else os.uname().machine

@@ -25,7 +25,7 @@ _OPAQUE = 8  # Relax's pattern for a function that fuses with nothing
 
 @tvm.transform.module_pass(opt_level=0, name="tvm_mrcnn.ScheduleOperators")
 class ScheduleOperators:
-    """Replaces each call of `ops.roi_align`, `ops.deform_roi_pool` or `ops.modulated_deform_conv2d` by scheduled kernels.
+    """Replaces each call of one of the three computes in `tvm_mrcnn.ops` by scheduled kernels.
 
     `target` is what `compile --target` takes, or a TVM target. The attribute `target` is the TVM target to compile for.
     """
@@ -67,10 +67,7 @@ class _Rewriter(relax.PyExprMutator):
         operator, positions = found
         given = {argument: call.args[1].fields[position] for argument, position in positions.items()}
         emitter = _Emitter(self._kernels, self.builder_)
-        if "conv" in operator:
-            result = emitter.conv(given, operator["conv"])
-        else:
-            result = emitter.pool(given, operator["pool"])
+        result = emitter.conv(given, operator["conv"]) if "conv" in operator else emitter.pool(given, operator["pool"])
         return self.builder_.match_cast(result, call.ty)
 
 

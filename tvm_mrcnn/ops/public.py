@@ -5,7 +5,7 @@ Each is right as it stands. Its stages also carry notes, from which `ScheduleOpe
 
 import json
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, TypeAlias
 
 from tvm import te, tirx
 
@@ -19,7 +19,7 @@ from tvm_mrcnn.ops.roi_pool import RoiPool, Samples
 ARGUMENT = "tvm_mrcnn.argument"  # on a stage that copies a tensor: the name of that argument
 OPERATOR = "tvm_mrcnn.operator"  # on the last stage: the operator and its settings, in JSON
 
-Rois = te.Tensor | Sequence[te.Tensor]
+Rois: TypeAlias = te.Tensor | Sequence[te.Tensor]
 
 
 def roi_align(
@@ -113,7 +113,7 @@ def modulated_deform_conv2d(
 
 def pool_of(fields: dict[str, Any]) -> RoiPool:
     """From its fields as JSON holds them."""
-    return RoiPool(**{name: tuple(value) if isinstance(value, list) else value for name, value in fields.items()})
+    return RoiPool(**fields | {name: tuple(fields[name]) for name in ("size", "scales")})
 
 
 def shape_of(tensor: Any) -> list[Expr]:

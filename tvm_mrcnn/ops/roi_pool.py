@@ -142,7 +142,9 @@ class Samples:
             weight *= tirx.Select(inside, share, f32(0))
             cell = tirx.min(i64(near) + far, i64(side) - 1)
             row = row * i64(side) + cell
-            exacts, cells, insides = [*exacts, exact], [*cells, f32(cell)], [*insides, inside]
+            exacts.append(exact)
+            cells.append(f32(cell))
+            insides.append(inside)
         return Neighbour(row, weight, exacts, cells, tirx.all(*insides))
 
     def table(self, name: str, value: Callable[[Neighbour], Expr]) -> te.Tensor:

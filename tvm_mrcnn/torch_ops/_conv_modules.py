@@ -45,11 +45,30 @@ class _Pack(nn.Module):
 
     def _load_from_state_dict(self, state_dict: Any, prefix: str, local_metadata: Any, *args: Any, **kw: Any) -> None:
         if (local_metadata.get("version") or 1) < 2:
-            for part in ("weight", "bias"):
-                old, new = f"{prefix[:-1]}_offset.{part}", f"{prefix}conv_offset.{part}"
-                if old in state_dict and new not in state_dict:
-                    state_dict[new] = state_dict.pop(old)
+            _rename_offsets(state_dict, prefix)
         super()._load_from_state_dict(state_dict, prefix, local_metadata, *args, **kw)
+
+
+def _rename_offsets(state_dict: dict[str, Tensor], prefix: str) -> None:
+    for part in ("weight", "bias"):
+        old, new = f"{prefix[:-1]}_offset.{part}", f"{prefix}conv_offset.{part}"
+        if old in state_dict and new not in state_dict:
+            state_dict[new] = state_dict.pop(old)
+
+
+def _rename_for_children(parent: nn.Module, state_dict: dict[str, Tensor], prefix: str, *_: Any) -> None:
+    for name, child in parent.named_children():
+        if isinstance(child, _Pack) and not hasattr(parent, f"{name}_offset"):
+            _rename_offsets(state_dict, f"{prefix}{name}.")
+
+
+def _enlist_parent(parent: nn.Module, name: str, child: nn.Module | None) -> None:
+    """mmengine's loader shows a layer every key. PyTorch's hides its siblings', so there the parent has to rename."""
+    if isinstance(child, _Pack):
+        parent.register_load_state_dict_pre_hook(_rename_for_children)
+
+
+nn.modules.module.register_module_module_registration_hook(_enlist_parent)
 
 
 class DeformConv2d(_Conv):

@@ -1,6 +1,7 @@
 """All that differs between the devices that tensors can be on. A new one is a class here and an entry in `device`."""
 
 import functools
+from collections.abc import Hashable
 from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any, Protocol
@@ -12,7 +13,7 @@ from tvm_mrcnn.errors import InputError
 from tvm_mrcnn.torch_ops import _openmp
 
 
-class Device(Protocol):
+class Device(Hashable, Protocol):
     target: targets.Target
     identity: str  # all about the machine that a stored kernel depends on
     suffix: str  # of a stored kernel, which tells TVM how to load it

@@ -46,6 +46,10 @@ def kernel(op: object, device: Device) -> Loaded:
     if (entry := _read(path)) is None:
         entry = _compile(op, device)
         _write(path, entry)
+    return loaded(entry, device)
+
+
+def loaded(entry: bytes, device: Device) -> Loaded:
     header, _, code = entry.partition(b"\n")
     with tempfile.TemporaryDirectory() as folder:
         (file := Path(folder, f"kernel{device.suffix}")).write_bytes(code)
@@ -55,12 +59,15 @@ def kernel(op: object, device: Device) -> Loaded:
 def _compile(op: object, device: Device) -> bytes:
     backend, target = schedules.backend_for(device.target), device.target
     if isinstance(op, Packing):
-        func = backend.build_plain(packing(op), target)
-    else:
-        func = backend.build(op, backend.default_knobs(op, _USUAL_ROWS, target), target).func
+        return entry_of(backend.build_plain(packing(op), target), device)
+    return entry_of(backend.build(op, backend.default_knobs(op, _USUAL_ROWS, target), target).func, device)
+
+
+def entry_of(func: tvm.tirx.PrimFunc, device: Device) -> bytes:
+    """A line with `Loaded.last_sides`, and then the compiled kernel."""
     sides = [getattr(param.shape[-1], "value", None) for param in func.params if hasattr(param, "shape")]
     with tempfile.TemporaryDirectory() as folder:
-        device.store(schedules.compile_kernel(func, target), file := Path(folder, f"kernel{device.suffix}"))
+        device.store(schedules.compile_kernel(func, device.target), file := Path(folder, f"kernel{device.suffix}"))
         return json.dumps(sides).encode() + b"\n" + file.read_bytes()
 
 

@@ -1,12 +1,12 @@
 """The nodes that mmcv writes to ONNX, for both of PyTorch's exporters."""
 
+import warnings
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from tvm_mrcnn.errors import InputError
 from tvm_mrcnn.ops.window import Window
 from tvm_mrcnn.torch_ops import _conv, _pool
 
@@ -18,7 +18,7 @@ def roi_align(
 ) -> Tensor:
     """The standard node, as in mmcv. Unlike mmcv's graph, this one is valid and right in every opset."""
     if mode == "max":
-        raise InputError("ONNX's RoiAlign takes another maximum than mmcv's, so only pool_mode='avg' can be exported.")
+        warnings.warn("ONNX's RoiAlign takes another maximum than pool_mode='max': its results differ.", stacklevel=1)
     attributes = {"output_height": size[0], "output_width": size[1], "sampling_ratio": max(ratio, 0)}
     named = {**attributes, "spatial_scale": scale, "mode": mode}
     boxes, images = rois[:, 1:].to(input.dtype), rois[:, 0].long()

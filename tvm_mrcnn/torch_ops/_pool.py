@@ -43,7 +43,7 @@ def _check(input: Tensor, rois: Tensor, offset: Tensor | None, size: Sequence[in
         raise InputError(f"The RoIs and offsets must be on {input.device}, as the input is.")
     if offset is not None and offset.shape != (len(rois), 2, *size):
         raise InputError(f"The offsets must have the shape {(len(rois), 2, *size)}, not {tuple(offset.shape)}.")
-    if len(rois) and 0 in input.shape[1:]:
+    if 0 in input.shape[1:]:
         raise InputError(f"Cannot pool from an input of the shape {tuple(input.shape)}, which is empty.")
     index = rois[:, 0]
     if (wrong := ~((index >= 0) & (index < len(input)) & (index == index.trunc()))).any():
