@@ -12,7 +12,7 @@ from typing import Any
 import tvm
 from tvm.target import codegen
 
-from tvm_mrcnn import cuda_driver
+from tvm_mrcnn import cuda_driver, jetpacks
 from tvm_mrcnn.errors import ArtifactError, InputError, nearest_names
 
 _X86, _ARM = "x86_64-linux-gnu", "aarch64-linux-gnu"
@@ -84,10 +84,12 @@ def resolve(name: str) -> Target:
         return _this_gpu()
     if name.startswith("cuda:"):
         return cuda(name, _architectures(name.removeprefix("cuda:")))
+    if jetpack := jetpacks.PRESETS.get(name):
+        return cuda(jetpack.name, [jetpack.architecture], _PRESETS["aarch64"], jetpack.cuda_compiler)
     if name in _PRESETS:
         return _cpu(name, _PRESETS[name])
     if not name.lstrip().startswith("{"):
-        hint = nearest_names(name, ["llvm", "cuda", "cuda:sm_87", *_PRESETS])
+        hint = nearest_names(name, ["llvm", "cuda", "cuda:sm_87", *_PRESETS, *jetpacks.PRESETS])
         raise InputError(f"There is no target {name!r}. {hint} A TVM target in JSON serves too.")
     try:
         options = json.loads(name)

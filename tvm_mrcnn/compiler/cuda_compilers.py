@@ -8,7 +8,8 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, Protocol
 
-from tvm_mrcnn import cuda_driver
+from tvm_mrcnn import cuda_driver, jetpacks
+from tvm_mrcnn.compiler.nvrtc12 import Nvrtc12
 from tvm_mrcnn.errors import Error, InputError
 from tvm_mrcnn.targets import Target
 
@@ -30,6 +31,7 @@ typedef unsigned long long uint64_t;
 """
 _HALF_PREAMBLE = """\
 #include <cuda_fp16.h>
+struct __align__(8) half4 { half x, y, z, w; };
 static __device__ half max(half a, half b) { return __hgt(a, b) ? a : b; }
 """
 
@@ -53,6 +55,8 @@ def find(target: Target, precision: str = "fp32") -> Compiler:
         raise InputError(f"fp16 needs tensor cores, which start with sm_{_TENSOR_CORES}. Use --precision fp32.")
     choice = target.cuda_compiler
     installed = [*(_nvcc(choice) if choice != "nvrtc" else ()), *(_nvrtc() if choice in ("", "nvrtc") else ())]
+    if choice == jetpacks.CUDA_12:
+        installed = [*(nvcc for nvcc in _nvcc("") if nvcc.version[0] == 12), Nvrtc12()]
     if not installed:
         raise Error(
             f"Building for CUDA needs {choice or 'nvcc or NVRTC'}, which is not installed. "

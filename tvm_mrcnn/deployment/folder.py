@@ -6,9 +6,9 @@ import shutil
 from collections.abc import Callable, Iterable
 from pathlib import Path
 
-from tvm_mrcnn import artifact
+from tvm_mrcnn import artifact, cuda_driver, downloads, jetpacks
 from tvm_mrcnn.artifact import LIBRARY, MANIFEST, Manifest
-from tvm_mrcnn.deployment import downloads, tvm_files, wheel
+from tvm_mrcnn.deployment import cuda_bridge, tvm_files, wheel
 from tvm_mrcnn.deployment.tvm_files import Files, TvmFiles
 from tvm_mrcnn.errors import ArtifactError, InputError
 from tvm_mrcnn.runtime.checks import check_manifest
@@ -18,29 +18,49 @@ _CONTENTS, _MODEL, _WHEELS = "contents.json", "model", "wheels"
 _FORMAT = "tvm_mrcnn pack"
 
 
-def write(source: Path, out: Path, offline_python: str | None, progress: Callable[[str], None]) -> str:
-    """Pack the artifact `source` into `out`, with the dependencies for a Python if one is named. Returns the README."""
+def write(source: Path, out: Path, offline: bool, python: str | None, progress: Callable[[str], None]) -> str:
+    """Pack the artifact `source` into `out`, and return its README. `offline` adds the dependencies for `python`."""
     manifest = Manifest.read(source)
     check_manifest(source, manifest)
     artifact.check_checksums(source, manifest)
     if source.resolve() in (out.resolve(), *out.resolve().parents):
         raise InputError(f"{out} is, or is inside, the artifact. Give -o a folder of its own.")
-    machine, cuda = manifest.target["machine"], manifest.target["device"] == "cuda"
+    machine, cuda_major = manifest.target["machine"], _cuda_major(manifest)
+    jetpack = jetpacks.PRESETS.get(manifest.target["name"])
+    python = python or (jetpack.python if jetpack else downloads.HOST_PYTHON)
     with artifact.replacing(out, _check_replaceable) as folder:
         progress(f"Collecting TVM's runtime for {machine}")
-        tvm = tvm_files.collect(machine, cuda)
-        required = wheel.requirements(tvm, cuda)
+        tvm = tvm_files.collect(machine, cuda=bool(cuda_major))
+        tvm = cuda_bridge.bridged(tvm) if cuda_major == 12 else tvm
+        glibc = _checked_glibc(source, tvm, jetpack)
+        required = wheel.requirements(tvm, machine, cuda_major)
         wheel.write(folder, tvm, machine, required)
-        if offline_python:
-            progress(f"Fetching the dependencies for Python {offline_python}")
-            downloads.download(required, machine, offline_python, folder / _WHEELS)
-        _write_files(folder / "c", _c_project(tvm, machine))
+        if offline:
+            progress(f"Fetching the dependencies for Python {python}")
+            downloads.download(required, machine, python, folder / _WHEELS)
+        _write_files(folder / "c", _c_project(tvm, machine, cuda_major))
         _copy_artifact(source, folder / _MODEL, manifest)
-        glibc = glibc_floor([(source / LIBRARY).read_bytes(), *tvm.runtime.values(), *tvm.ffi_library.values()])
-        readme = _readme(manifest, max(glibc, (2, downloads.GLIBC_MINOR)), offline_python)
+        readme = _readme(manifest, glibc, python if offline else None)
         (folder / "README.txt").write_text(readme, encoding="utf-8")
         (folder / _CONTENTS).write_text(json.dumps({"format": _FORMAT, "files": _listing(folder)}, indent=1) + "\n")
     return readme
+
+
+def _cuda_major(manifest: Manifest) -> int:
+    """Of the CUDA runtime library that the device will use; 0 for none."""
+    if manifest.target["device"] != "cuda":
+        return 0
+    return 12 if manifest.target["cuda_version"][0] == 12 else cuda_driver.RUNTIME_MAJOR
+
+
+def _checked_glibc(source: Path, tvm: TvmFiles, jetpack: jetpacks.JetPack | None) -> tuple[int, int]:
+    floor = glibc_floor([(source / LIBRARY).read_bytes(), *tvm.runtime.values(), *tvm.ffi_library.values()])
+    if jetpack and floor > jetpack.glibc:
+        raise ArtifactError(
+            f"{source} needs glibc {floor[0]}.{floor[1]}, and {jetpack.name} has "
+            f"{jetpack.glibc[0]}.{jetpack.glibc[1]}. Compile it on an older system, such as Debian 12 or Ubuntu 22.04."
+        )
+    return max(floor, (2, downloads.GLIBC_MINOR))
 
 
 def glibc_floor(libraries: Iterable[bytes]) -> tuple[int, int]:
@@ -57,11 +77,16 @@ def _copy_artifact(source: Path, copy: Path, manifest: Manifest) -> None:
         raise ArtifactError(f"{source} was replaced while it was packed. Pack it again.")
 
 
-def _c_project(tvm: TvmFiles, machine: str) -> Files:
+def _c_project(tvm: TvmFiles, machine: str, cuda_major: int) -> Files:
     files = {str(path.relative_to(_C_SOURCES)): path.read_bytes() for path in _C_SOURCES.rglob("*") if path.is_file()}
     for part, group in (("lib", tvm.runtime | tvm.ffi_library), ("include", tvm.headers), ("licenses", tvm.licences)):
         files |= {f"tvm/{part}/{name}": data for name, data in group.items()}
-    facts = {"MACHINE": machine, "TVM_VERSION": tvm.tvm_version, "FFI_VERSION": tvm.ffi_version}
+    facts = {
+        "MACHINE": machine,
+        "CUDA_MAJOR": cuda_major,
+        "TVM_VERSION": tvm.tvm_version,
+        "FFI_VERSION": tvm.ffi_version,
+    }
     files["tvm/versions.cmake"] = "".join(f"set(TVM_MRCNN_{name} {value})\n" for name, value in facts.items()).encode()
     return files
 

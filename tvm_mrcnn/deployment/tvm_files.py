@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from tvm_mrcnn.deployment import downloads
+from tvm_mrcnn import downloads
 from tvm_mrcnn.errors import Error
 
 Files = dict[str, bytes]  # relative path -> content

@@ -6,9 +6,8 @@ import zipfile
 from pathlib import Path
 
 import tvm_mrcnn
-from tvm_mrcnn.cuda_driver import RUNTIME_MAJOR
-from tvm_mrcnn.deployment.downloads import GLIBC_MINOR
 from tvm_mrcnn.deployment.tvm_files import Files, TvmFiles
+from tvm_mrcnn.downloads import GLIBC_MINOR
 
 _PACKAGE = Path(tvm_mrcnn.__file__).parent
 _MODULES = (
@@ -22,8 +21,11 @@ def sources() -> Files:
     return {str(path.relative_to(_PACKAGE.parent)): path.read_bytes() for path in [*paths, _PACKAGE / "py.typed"]}
 
 
-def requirements(tvm: TvmFiles, cuda_runtime: bool) -> list[str]:
-    cuda = [f"nvidia-cuda-runtime=={RUNTIME_MAJOR}.*"] * cuda_runtime
+def requirements(tvm: TvmFiles, machine: str, cuda_major: int) -> list[str]:
+    if cuda_major == 12:  # on Arm that is a Jetson, which has its own, and for which PyPI's is not built
+        cuda = ["nvidia-cuda-runtime-cu12"] * (machine == "x86_64")
+    else:
+        cuda = [f"nvidia-cuda-runtime=={cuda_major}.*"] if cuda_major else []
     return [f"apache-tvm-ffi=={tvm.ffi_version}", "numpy>=1.26", "pillow>=10.1", *cuda]
 
 

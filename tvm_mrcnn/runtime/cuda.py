@@ -84,7 +84,11 @@ def _check_gpu(gpu: cuda_driver.Gpu, target: Mapping[str, Any]) -> None:
             f"sm_{min(architectures)} or newer. Compile it with {own if gpu.architecture >= 75 else '--target llvm'}."
         )
     runs = f"The NVIDIA driver is too old: it runs CUDA {gpu.driver[0]}.{gpu.driver[1]}"
-    if gpu.driver[0] < (major := max(cuda_driver.RUNTIME_MAJOR, compiler[0])):
+    if gpu.driver[0] == compiler[0] == 12 < libraries.cuda_major():
+        raise ArtifactError(
+            f"{runs}, and this TVM needs CUDA 13. Install the wheel that `pack` writes for this artifact."
+        )
+    if gpu.driver[0] < (major := max(libraries.cuda_major(), compiler[0])):
         raise ArtifactError(f"{runs}, and this artifact needs CUDA {major}. Update the driver.")
     native = any(built // 10 == gpu.architecture // 10 and built <= gpu.architecture for built in architectures)
     if not native and not target.get("ptx"):

@@ -6,6 +6,7 @@ import importlib.metadata
 import importlib.util
 import itertools
 import os
+import re
 import threading
 from pathlib import Path
 from typing import Any
@@ -62,14 +63,28 @@ def load_cuda_runtime() -> Any:
     return ffi
 
 
+def cuda_major() -> int:
+    """Of the CUDA runtime library that TVM's links. `pack` relinks it for a device with CUDA 12."""
+    library = runtime_home()[0] / "libtvm_runtime_cuda.so"
+    if not library.is_file():
+        raise ArtifactError(
+            "This installation was packed for a CPU. Install the wheel that `pack` writes for this artifact."
+        )
+    linked = re.search(rb"libcudart\.so\.(\d+)", library.read_bytes())
+    return int(linked[1]) if linked else cuda_driver.RUNTIME_MAJOR
+
+
 def _load_cudart() -> None:
     """The loader finds a library that is loaded already by its name, wherever it came from."""
-    name = f"libcudart.so.{cuda_driver.RUNTIME_MAJOR}"
+    name = f"libcudart.so.{cuda_major()}"
     folders = [root / lib for root in cuda_driver.toolkit_roots() for lib in ("lib", "lib64")]
+    folders += [root.with_name("cuda_runtime") / "lib" for root in cuda_driver.toolkit_roots() if root.name == "cu13"]
     for path in [name, *(str(folder / name) for folder in folders)]:
         with contextlib.suppress(OSError):
             ctypes.CDLL(path)
             return
+    if name.endswith("12"):
+        raise ArtifactError(f"{name} is not installed. Install CUDA 12; on a Jetson: sudo apt install nvidia-jetpack")
     raise ArtifactError(
         f"CUDA's runtime library {name} is not installed. "
         f"Install it with: pip install 'nvidia-cuda-runtime=={cuda_driver.RUNTIME_MAJOR}.*'"

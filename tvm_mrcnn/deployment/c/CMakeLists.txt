@@ -27,7 +27,7 @@ add_library(tvm_mrcnn SHARED src/tvm_mrcnn.cc)
 set_target_properties(tvm_mrcnn PROPERTIES CXX_STANDARD 17 CXX_VISIBILITY_PRESET hidden VISIBILITY_INLINES_HIDDEN ON)
 target_include_directories(tvm_mrcnn PUBLIC include)
 target_include_directories(tvm_mrcnn SYSTEM PRIVATE "${TVM}/include")
-target_compile_definitions(tvm_mrcnn PRIVATE
+target_compile_definitions(tvm_mrcnn PRIVATE TVM_MRCNN_CUDA_MAJOR=${TVM_MRCNN_CUDA_MAJOR}
   TVM_MRCNN_TVM_VERSION="${TVM_MRCNN_TVM_VERSION}" TVM_MRCNN_FFI_VERSION="${TVM_MRCNN_FFI_VERSION}")
 target_link_directories(tvm_mrcnn PRIVATE "${CMAKE_LIBRARY_OUTPUT_DIRECTORY}")
 # Nothing refers to the runtime's symbols: it registers its functions when it is loaded.

@@ -61,6 +61,9 @@ class Manifest {
   }
 
   std::string device;
+  std::vector<int> gpu_architectures;
+  int cuda_version = 0;  // as the driver counts: 12020 is 12.2
+  bool has_ptx = false;
   int channels = 0;
   bool has_masks = false;
   float score_threshold = 0;
@@ -137,7 +140,15 @@ class Manifest {
   }
 
   void ReadSettings(const ffi::Any& root) {
-    device = Get<std::string>(Get(root, "target"), "device");
+    const ffi::Any target = Get(root, "target");
+    device = Get<std::string>(target, "device");
+    if (device == "cuda") {
+      for (const ffi::Any& built : Get<List>(target, "gpu_architectures"))
+        gpu_architectures.push_back(built.cast<int>());
+      const auto version = Get<ffi::Array<int>>(target, "cuda_version");
+      cuda_version = 1000 * version[0] + 10 * version[1];
+      has_ptx = Get<bool>(target, "ptx");
+    }
     channels = Get<int>(root, "channels");
     has_masks = Get<bool>(root, "has_masks");
     const ffi::Any config = Get(root, "config");

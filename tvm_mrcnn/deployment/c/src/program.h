@@ -1,7 +1,6 @@
 // The library, the weights, the VM and its workspace. For one thread at a time.
 #pragma once
 
-#include <dlfcn.h>
 #include <fcntl.h>
 #include <sys/mman.h>
 #include <tvm/ffi/container/tensor.h>
@@ -13,6 +12,7 @@
 #include <cstring>
 #include <memory>
 
+#include "gpu.h"
 #include "manifest.h"
 
 namespace tvm_mrcnn {
@@ -84,6 +84,10 @@ class Program {
   };
 
   static DLDevice OpenDevice(const Manifest& manifest, int index) {
+    if (manifest.device == "cuda") {
+      OpenGpu(manifest, index);
+      return {kDLCUDA, index};
+    }
     if (manifest.device != "cpu") {
       throw Failure("This library cannot run an artifact for ", manifest.device, ". Compile it for the CPU.");
     }

@@ -18,7 +18,7 @@ def download(requirements: Sequence[str], machine: str, python: str, folder: Pat
     if not importlib.util.find_spec("pip"):
         raise Error(f"Fetching wheels for {machine} needs pip. Install it with: {sys.executable} -m ensurepip")
     # pip takes a named platform literally, and would pass over the wheels for older systems.
-    systems = [*(f"manylinux_2_{minor}" for minor in range(GLIBC_MINOR, 16, -1)), "manylinux2014"]
+    systems = [*(f"manylinux_2_{minor}" for minor in range(GLIBC_MINOR, 16, -1)), "manylinux2014", "manylinux1"]
     command = [sys.executable, "-m", "pip", "download", "--quiet", "--only-binary=:all:", f"--dest={folder}", *options]
     command += [f"--python-version={python}", *(f"--platform={system}_{machine}" for system in systems)]
     done = subprocess.run([*command, *requirements], capture_output=True, text=True, errors="replace")
