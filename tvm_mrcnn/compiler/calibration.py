@@ -55,7 +55,9 @@ def measure(artifact: Path, pictures: Sequence[Path]) -> dict[str, Statistics]:
         if call["flops_per_row"] and len(output):
             some = output[:: len(output) // _ROWS_FOR_MEANS | 1].astype(np.float64)
             peak = np.maximum(output.max(0), -output.min(0))
-            seen.setdefault(call["layer"], []).append(Statistics(peak, some.mean(0), np.square(some).mean(0)))
+            seen.setdefault(call["layer"], []).append(
+                Statistics(peak, some.mean(0), np.square(some).mean(0), len(output))
+            )
 
     engine = Engine(artifact)
     try:
@@ -71,7 +73,7 @@ def measure(artifact: Path, pictures: Sequence[Path]) -> dict[str, Statistics]:
 
 
 def _pooled(layer: str, samples: Sequence[Statistics]) -> Statistics:
-    peaks, means, powers = (np.array(values) for values in zip(*map(dataclasses.astuple, samples), strict=True))
+    peaks, means, powers, pixels = (np.array(values) for values in zip(*map(dataclasses.astuple, samples), strict=True))
     if not np.isfinite(peaks).all():
         raise InputError(f"The layer {layer} overflows on a calibration picture. Check the model's pixel settings.")
-    return Statistics(peaks.max(0), means.mean(0), powers.mean(0))
+    return Statistics(peaks.max(0), means.mean(0), powers.mean(0), int(pixels.sum()))

@@ -1,5 +1,6 @@
 """The type in which each layer stores its output, and which layers multiply in float32 all the same."""
 
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
@@ -15,6 +16,7 @@ class Statistics:
     peak: np.ndarray  # of the magnitude
     mean: np.ndarray
     power: np.ndarray  # the mean square
+    pixels: int  # that were seen
 
 
 @dataclass(frozen=True)
@@ -43,9 +45,10 @@ class Reduced:
         if layer not in self.statistics:  # calibration never reached it
             self.kept_float.add(layer)
             return FLOAT
-        seen = Statistics(*(values[:channels] for values in vars(self.statistics[layer]).values()))
+        seen = self.statistics[layer]
+        seen = Statistics(seen.peak[:channels], seen.mean[:channels], seen.power[:channels], seen.pixels)
         dtype = "uint8" if activation == "relu" else "int8"
-        steps = _ranges(seen.peak) / LARGEST_CODE[dtype]
+        steps = _ranges(seen.peak) * _headroom(seen.pixels) / LARGEST_CODE[dtype]
         if _decibels(seen.power.sum(), (steps**2).sum() / 12) < _LEAST_DECIBELS:
             self.kept_float.add(layer)
             return FLOAT
@@ -92,6 +95,15 @@ def _ranges(peaks: np.ndarray) -> np.ndarray:
     """
     usual = max(float(np.quantile(peaks, 0.9)), float(peaks.max()) / 64, 1e-12)
     return np.maximum(peaks, np.maximum(peaks, usual / 64) ** _OWN_SHARE * usual ** (1 - _OWN_SHARE)).astype(np.float32)
+
+
+def _headroom(pixels: int) -> float:
+    """Clipping one value in 100,000 costs about what it saves in rounding.
+
+    The largest of n values with an exponential tail grows as log n. So the peaks of a small map understate that
+    range, and those of a large one overstate it.
+    """
+    return math.log(1e5) / math.log(max(pixels, 1000))
 
 
 def _decibels(signal: float, noise: float) -> float:
