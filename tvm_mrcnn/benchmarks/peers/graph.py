@@ -2,6 +2,7 @@
 
 import warnings
 from pathlib import Path
+from typing import Any
 from unittest import mock
 
 import numpy as np
@@ -11,6 +12,8 @@ from torch.nn import functional
 from torchvision.models.detection import FasterRCNN
 from torchvision.models.detection.image_list import ImageList
 from torchvision.ops import poolers
+
+from tvm_mrcnn.reference_layers import DeformableConv
 
 
 class Unpasted(nn.Module):
@@ -43,6 +46,8 @@ def export_onnx(model: FasterRCNN, picture: np.ndarray, path: Path) -> None:
     """By tracing, the route that torchvision supports for its detection models."""
     graph = Unpasted(model, picture.shape).requires_grad_(False)
     outputs = ["boxes", "scores", "labels"] + ["probabilities"] * model.roi_heads.has_mask()
+    if deformable := any(isinstance(layer, DeformableConv) for layer in model.modules()):
+        torch.onnx.register_custom_op_symbolic("torchvision::deform_conv2d", _deform_conv, 19)
     with warnings.catch_warnings(), mock.patch.object(poolers, "_onnx_merge_levels", _merge_levels):
         warnings.simplefilter("ignore")
         torch.onnx.export(
@@ -52,9 +57,17 @@ def export_onnx(model: FasterRCNN, picture: np.ndarray, path: Path) -> None:
             input_names=["picture"],
             output_names=outputs,
             dynamic_axes={name: {0: "detections"} for name in outputs},
-            opset_version=17,
+            opset_version=19 if deformable else 17,
             dynamo=False,
         )
+
+
+def _deform_conv(graph: Any, x: Any, weight: Any, offset: Any, mask: Any, bias: Any, *constants: Any) -> Any:
+    """ONNX's own node, which torchvision does not export."""
+    *pairs, groups, offset_groups, masked = (int(constant.node().t("value")) for constant in constants)
+    window = {"strides_i": pairs[:2], "pads_i": pairs[2:4] * 2, "dilations_i": pairs[4:]}
+    inputs = [x, weight, offset, bias, *[mask] * masked]
+    return graph.op("DeformConv", *inputs, **window, group_i=groups, offset_group_i=offset_groups)
 
 
 def _merge_levels(levels: torch.Tensor, pooled: list[torch.Tensor]) -> torch.Tensor:
