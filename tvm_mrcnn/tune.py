@@ -2,6 +2,7 @@
 
 import argparse
 import math
+import signal
 import time
 from collections.abc import Sequence
 from pathlib import Path
@@ -30,7 +31,11 @@ def main(argv: Sequence[str] | None = None) -> int:
     import_without_torch("tvm")
     from tvm_mrcnn.tuning import command
 
-    return command.run(args, started)
+    before = signal.signal(signal.SIGTERM, signal.default_int_handler)  # as Ctrl-C: report, and clear up
+    try:
+        return command.run(args, started)
+    finally:
+        signal.signal(signal.SIGTERM, before)
 
 
 def _parser() -> argparse.ArgumentParser:

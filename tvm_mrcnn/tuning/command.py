@@ -104,6 +104,8 @@ def _history(args: argparse.Namespace, target: targets.Target) -> History:
 def _tasks(args: argparse.Namespace, target: targets.Target) -> list[Task]:
     settings = parsed_settings(args.set)
     if args.op:
+        if args.precision in ("int8", "bf16"):
+            raise InputError(f"At {args.precision} an operator's types follow from its model. Leave out --op.")
         return [operator_task(args.op, args.shape, settings, target, Dispatcher(target, args.precision).dtype)]
     _say(f"Reading {args.weights}" if args.weights else "No --weights given: reading the bundled demo model")
     weights = args.weights or "demo"

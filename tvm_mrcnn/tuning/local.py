@@ -79,17 +79,19 @@ class _Device:
 
     def seconds(self, kernel: Any, arguments: list[Any], weights: list[Any]) -> float:
         if not self._on_cpu:
-            return self._gpu_seconds(kernel[1], arguments)
+            return device_seconds(kernel[1], "cuda", arguments)
         self._flush(None, *weights)
         started = time.perf_counter()
         kernel[0](*arguments)
         return time.perf_counter() - started
 
-    def _gpu_seconds(self, module: Any, arguments: list[Any]) -> float:
-        """By the GPU's own clock, through the function behind TVM's `time_evaluator`."""
-        gpu = (self._ffi.DLDeviceType.kDLCUDA.value, 0)
-        number, repeat, least_ms, zero_limit, cooldown_ms, cooldown_every = 1, 1, 0, 100, 0, 1
-        timer = self._ffi.get_global_func("runtime.RPCTimeEvaluator")(
-            module, "main", *gpu, number, repeat, least_ms, zero_limit, cooldown_ms, cooldown_every, GPU_FLUSH_BYTES, ""
-        )
-        return float(np.frombuffer(timer(*arguments), np.float64)[0])
+
+def device_seconds(module: Any, kind: str, arguments: list[Any]) -> float:
+    """One call by the device's own clock, through the function behind TVM's `time_evaluator`."""
+    ffi = libraries.load_runtime()
+    device = ffi.device(kind, 0).dlpack_device_type(), 0
+    number, repeat, least_ms, zero_limit, cooldown_ms, cooldown_every = 1, 1, 0, 100, 0, 1
+    timer = ffi.get_global_func("runtime.RPCTimeEvaluator")(
+        module, "main", *device, number, repeat, least_ms, zero_limit, cooldown_ms, cooldown_every, GPU_FLUSH_BYTES, ""
+    )
+    return float(np.frombuffer(timer(*arguments), np.float64)[0])

@@ -18,6 +18,7 @@ from tvm_mrcnn.tuning.local import GPU_FLUSH_BYTES
 _ANSWER_SECONDS = 4.0
 _JOIN_SECONDS, _RETURN_SECONDS = 3.0, 30.0  # the wait for a first worker, and for one to come back
 _SESSION_SECONDS = 600  # after which a worker frees itself of a kernel that hangs
+_CPU_FLUSH_BYTES = 16 << 20
 
 
 @dataclass
@@ -106,8 +107,7 @@ class _Device:
         self._device.sync()
 
     def seconds(self, kernel: Any, arguments: list[Any], weights: list[Any]) -> float:
-        """By the worker's clock. TVM's one way to flush a CPU's caches takes all arguments but the first."""
-        cold = (
-            {"f_preproc": "cache_flush_cpu_non_first_arg"} if self._on_cpu else {"cache_flush_bytes": GPU_FLUSH_BYTES}
-        )
-        return kernel.time_evaluator("main", self._device, number=1, repeat=1, **cold)(*arguments).mean
+        """By the worker's clock. It cannot flush chosen tensors, so a large copy pushes all out of its caches."""
+        flush = _CPU_FLUSH_BYTES if self._on_cpu else GPU_FLUSH_BYTES
+        timer = kernel.time_evaluator("main", self._device, number=1, repeat=1, cache_flush_bytes=flush)
+        return float(timer(*arguments).mean)

@@ -48,6 +48,8 @@ def _ms(seconds: float) -> str:
 
 def table(history: History) -> str:
     measured = sorted((k for k in history.tasks if k.default_seconds), key=lambda k: -(k.default_seconds or 0))
+    if not measured:
+        return "Nothing has been measured."
     rows = [("kernel", "operator", "rows", "calls", "default ms", "tuned ms", "gain", "trials", "knobs changed")]
     rows += [_row(known) for known in measured]
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]

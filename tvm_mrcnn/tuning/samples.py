@@ -13,8 +13,21 @@ def make(recipe: Recipe, seed: int) -> np.ndarray:
     rng, shape = np.random.default_rng(seed), recipe["shape"]
     if recipe["fill"] == "boxes":
         return _boxes(rng, shape[0], recipe["images"], recipe["height"], recipe["width"])
-    values = rng.standard_normal(min(math.prod(shape), _PERIOD)).astype(recipe["dtype"])
-    return np.resize(values, shape)
+    values = rng.standard_normal(min(math.prod(shape), _PERIOD))
+    return np.resize(_stored(values, recipe["dtype"]), shape)
+
+
+def _stored(values: np.ndarray, dtype: str) -> np.ndarray:
+    if dtype == "uint16":  # the bits of bfloat16
+        return (values.astype(np.float32).view(np.uint32) >> 16).astype(dtype)
+    return {"uint8": np.abs(values) * 24, "int8": values * 24}.get(dtype, values).astype(dtype)
+
+
+def numbers(stored: np.ndarray) -> np.ndarray:
+    """A kernel's output in a floating-point type."""
+    if stored.dtype == np.uint16:
+        return (stored.astype(np.uint32) << 16).view(np.float32)
+    return stored if stored.dtype.kind == "f" else stored.astype(np.float32)
 
 
 def _boxes(rng: np.random.Generator, count: int, images: int, height: float, width: float) -> np.ndarray:

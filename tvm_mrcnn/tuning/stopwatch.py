@@ -14,7 +14,7 @@ Case = dict[str, Any]  # one call: inputs and output (recipes), sizes, and its s
 Built = dict[str, Any]  # a kernel's files: library, weights; and overwrites, as in `Kernel`
 
 # The largest difference from the default's output, as a share of that output's largest value.
-_TOLERANCES = {"float32": 1e-4, "float16": 4e-3}
+_TOLERANCES = {"float32": 1e-4, "float16": 4e-3, "uint16": 2e-2, "uint8": 2e-2, "int8": 2e-2}
 LEAST_GAIN = 0.02
 _CHANCE = 0.01  # of a candidate that is no faster winning enough pairs
 _HOPELESS = (2.0, 1.1, 1.0)  # screening stops if every one of the first 1, 2, or more pairs has a ratio above this
@@ -137,7 +137,8 @@ class _Course:
         self._outputs = []
         for index, case in enumerate(self._cases):
             if loaded.overwrites is None:
-                start = np.full(case["output"]["shape"], np.nan, case["output"]["dtype"])
+                start = np.empty(case["output"]["shape"], case["output"]["dtype"])
+                start.view(np.uint8).fill(0xFF)  # NaN, in any floating-point type
             else:
                 start = samples.make(case["inputs"][loaded.overwrites], loaded.overwrites)
             self._outputs.append(self._device.upload(start))
@@ -158,9 +159,10 @@ def _read_array(path: Path) -> np.ndarray:
 
 
 def _agree(found: np.ndarray, expected: np.ndarray) -> bool:
+    tolerance, found, expected = _TOLERANCES[expected.dtype.name], samples.numbers(found), samples.numbers(expected)
     largest = max(float(expected.max()), -float(expected.min()))
     difference = np.subtract(found, expected, out=found)
-    limit = _TOLERANCES[expected.dtype.name] * largest
+    limit = tolerance * largest
     return bool(difference.max() <= limit and difference.min() >= -limit)  # not so with NaN
 
 

@@ -13,6 +13,7 @@ from tvm_mrcnn.compiler import logs
 from tvm_mrcnn.compiler.dispatch import Dispatcher
 from tvm_mrcnn.model import detector
 from tvm_mrcnn.model.graph import Program
+from tvm_mrcnn.model.precision import stand_in
 from tvm_mrcnn.ops.compute import CHANNEL_MULTIPLE, round_up
 from tvm_mrcnn.ops.conv import Conv
 from tvm_mrcnn.ops.kernel import Kernel
@@ -76,7 +77,7 @@ def single_task(name: str, op: Conv | RoiPool, sizes: Sizes, target: Target) -> 
 def model_tasks(spec: ModelSpec, target: Target, precision: str) -> list[Task]:
     """Named after their first layers, the most work first."""
     recorder = _Recorder(Dispatcher(target, precision).dtype)
-    program = detector.build(spec, recorder)
+    program = detector.build(spec, recorder, reduced=stand_in(precision))
     calls: dict[tuple[Any, int], Counter[Sizes]] = defaultdict(Counter)
     layers: dict[tuple[Any, int], str] = {}
     for asked, call, (scalars, rows) in zip(recorder.asked, program.calls, _usual_calls(program), strict=True):
@@ -153,7 +154,9 @@ def _convolution_case(op: Conv, sizes: Sizes) -> Case:
         inputs.append(_matrix(rows, round_up(op.deformation.channels(op.window), CHANNEL_MULTIPLE)))
     if op.residual != "none":
         coarse = sizes[0] * math.prod((side + 1) // 2 for side in op.window.output_size(*sizes[1:]))
-        inputs.append(_matrix(rows if op.residual == "same" else coarse, op.stored_outputs, op.dtype))
+        inputs.append(_matrix(rows if op.residual == "same" else coarse, op.stored_outputs, op.residual_dtype))
+        if op.coding:
+            inputs.append({"shape": [op.stored_outputs], "dtype": "float32", "fill": "normal"})
     return {"inputs": inputs, "sizes": [*sizes], "output": _matrix(rows, op.stored_outputs, op.output_dtype)}
 
 
