@@ -13,10 +13,7 @@ from tvm_mrcnn.deployment.folder import glibc_floor
 from tvm_mrcnn.errors import ArtifactError
 from tvm_mrcnn.runtime.record import Record
 
-pytestmark = [
-    pytest.mark.shared,
-    pytest.mark.skipif(platform.machine() != "x86_64", reason="cross builds start on x86"),
-]
+pytestmark = pytest.mark.skipif(platform.machine() != "x86_64", reason="cross builds start on x86")
 
 QEMU = ["qemu-aarch64", "-cpu", "cortex-a76", "-L", "/usr/aarch64-linux-gnu"]
 AARCH64 = (183).to_bytes(2, "little")  # ELF's number for it
@@ -37,6 +34,7 @@ def arm(source, need, tmp_path_factory):
     return folder / "pack"
 
 
+@pytest.mark.shared
 def test_the_pack_is_for_arm(arm):
     (path,) = arm.glob("*.whl")
     assert path.name.endswith("manylinux_2_28_aarch64.whl")
@@ -50,11 +48,13 @@ def test_the_pack_is_for_arm(arm):
     assert all(name.endswith(("aarch64.whl", "any.whl")) for name in names)
 
 
+@pytest.mark.shared
 def test_it_is_refused_here(arm):
     with pytest.raises(ArtifactError, match="compiled for aarch64, and this machine is x86_64"):
         Module.load(arm / "model")
 
 
+@pytest.mark.shared
 def test_the_c_example_under_qemu_has_the_answers_of_torchvision_and_of_the_host(arm, source, need, build_c, detect_c):
     need(QEMU[0])
     record, built = Record.read(arm / "model"), build_c(arm, "-DCMAKE_TOOLCHAIN_FILE=cross.cmake")
