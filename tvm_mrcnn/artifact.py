@@ -35,6 +35,11 @@ class Manifest:
     files: dict[str, dict[str, Any]]  # name -> size, sha256
     weights: list[dict[str, Any]]  # name, dtype, shape, offset; in the order in which `main` takes them
     calls: list[dict[str, Any]]  # kernel, layer, stage, flops_per_row; in the order in which `main` runs them
+    arrays: dict[str, Any] | None = None  # inputs, outputs and ranges, if `main` takes arrays and not a picture
+
+    def require_detector(self, folder: Path) -> None:
+        if self.arrays:
+            raise ArtifactError(f"{folder} takes arrays, not pictures. Call it from Python: Module.load(path)(...).")
 
     def write(self, folder: Path) -> None:
         content = {"format": FORMAT, "format_version": FORMAT_VERSION, **dataclasses.asdict(self)}
@@ -55,6 +60,7 @@ class Manifest:
                     f"{folder} has format version {content['format_version']}, and this tvm_mrcnn reads up to "
                     f"{FORMAT_VERSION}. Upgrade tvm_mrcnn, or compile the model with this version."
                 )
+            content.setdefault("arrays", None)
             return cls(**{field.name: content[field.name] for field in dataclasses.fields(cls)})
         except (ValueError, KeyError, TypeError) as error:
             raise ArtifactError(f"{path} is damaged ({error!r}). Copy the artifact again, or recompile it.") from None

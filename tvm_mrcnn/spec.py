@@ -42,3 +42,10 @@ class ModelSpec:
     source: Mapping[str, Any] = field(default_factory=dict)
     assumed: tuple[str, ...] = ()  # sentences for `compile` to print: what no file stated
     warnings: tuple[str, ...] = ()
+    # From `importers`. A backbone, with `border` and `pyramid`, takes the place of the layers stem, stage* and fpn.*.
+    # A graph of arrays, with `program`, takes the place of the whole model.
+    imported: Any = None
+
+    @property
+    def takes_arrays(self) -> bool:
+        return hasattr(self.imported, "program")

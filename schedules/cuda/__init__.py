@@ -3,11 +3,12 @@
 from typing import Any
 
 from tvm_mrcnn.ops.conv import Conv
+from tvm_mrcnn.ops.depthwise import Depthwise
 from tvm_mrcnn.ops.kernel import Kernel
 from tvm_mrcnn.ops.masks import Paste
 from tvm_mrcnn.ops.roi_pool import RoiPool
 from tvm_mrcnn.ops.selection import Nms, TopK
-from tvm_mrcnn.schedules.cuda import conv, gradients, nms, paste, roi_pool, top_k
+from tvm_mrcnn.schedules.cuda import conv, depthwise, gradients, nms, paste, roi_pool, top_k
 from tvm_mrcnn.schedules.cuda.passes import PASS_CONFIG, lowering
 from tvm_mrcnn.schedules.cuda.plain import build as build_plain
 from tvm_mrcnn.targets import Target
@@ -50,6 +51,8 @@ def build(op: object, knobs: Any, target: Target) -> Kernel:
             return nms.build(op, knobs)
         case Paste():
             return paste.build(op, knobs)
+        case Depthwise():
+            return depthwise.build(op, target)
         case _ if type(op) in gradients.TEMPLATES:
             return gradients.build(op)
     raise NotImplementedError(f"no CUDA template for {op}")

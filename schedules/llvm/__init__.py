@@ -3,11 +3,12 @@
 from typing import Any
 
 from tvm_mrcnn.ops.conv import Conv
+from tvm_mrcnn.ops.depthwise import Depthwise
 from tvm_mrcnn.ops.kernel import Kernel
 from tvm_mrcnn.ops.masks import Paste
 from tvm_mrcnn.ops.roi_pool import RoiPool
 from tvm_mrcnn.ops.selection import Nms, TopK
-from tvm_mrcnn.schedules.llvm import conv, gradients, paste, roi_pool, selection, winograd
+from tvm_mrcnn.schedules.llvm import conv, depthwise, gradients, paste, roi_pool, selection, winograd
 from tvm_mrcnn.schedules.llvm.choice import convolution_candidates, convolution_knobs
 from tvm_mrcnn.schedules.llvm.plain import build as build_plain
 from tvm_mrcnn.targets import Target
@@ -22,6 +23,8 @@ def default_knobs(op: object, pixels: int, target: Target) -> Any:
     """The knobs for an operator whose outputs usually have so many rows in all, or None if it has none."""
     if isinstance(op, Conv):
         return convolution_knobs(op, pixels, target)
+    if isinstance(op, Depthwise):
+        return depthwise.DepthwiseKnobs.default(op, target)
     return roi_pool.RoiPoolKnobs.default(target) if isinstance(op, RoiPool) else None
 
 
@@ -29,6 +32,8 @@ def candidates(op: object, target: Target) -> dict[type, dict[str, list[Any]]]:
     """For each template that can compute an operator, by its class of knobs, the values worth trying for each knob."""
     if isinstance(op, Conv):
         return convolution_candidates(op, target)
+    if isinstance(op, Depthwise):
+        return depthwise.candidates()
     return {roi_pool.RoiPoolKnobs: {"vectors": [1, 2, 4, 8, 16]}} if isinstance(op, RoiPool) else {}
 
 
@@ -39,6 +44,8 @@ def build(op: object, knobs: Any, target: Target) -> Kernel:
             return winograd.build(op, knobs, target)
         case Conv():
             return conv.build(op, knobs, target)
+        case Depthwise():
+            return depthwise.build(op, knobs, target)
         case RoiPool():
             return roi_pool.build(op, knobs, target)
         case TopK():

@@ -7,10 +7,10 @@ import os
 import warnings
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import tvm_mrcnn
-from tvm_mrcnn import artifact, checkpoints, targets
+from tvm_mrcnn import artifact, checkpoints, importers, targets
 from tvm_mrcnn.compiler import cuda_compilers, export, logs, pipeline, recording
 from tvm_mrcnn.compiler.dispatch import Dispatcher
 from tvm_mrcnn.compiler.reduction import Reduction, precisions
@@ -19,13 +19,16 @@ from tvm_mrcnn.model import detector
 from tvm_mrcnn.model.precision import Reduced
 from tvm_mrcnn.spec import ModelSpec
 
+if TYPE_CHECKING:
+    import torch
+
 DEFAULT_OUT = "artifacts/model"
 PathLike = str | os.PathLike[str]
 Progress = Callable[[str], None]
 
 
 def compile_model(
-    model: PathLike | ModelSpec = "demo",
+    model: "PathLike | ModelSpec | torch.nn.Module | torch.export.ExportedProgram" = "demo",
     target: str = "llvm",
     out: PathLike = DEFAULT_OUT,
     *,
@@ -37,15 +40,20 @@ def compile_model(
     settings: Mapping[str, Any] | None = None,
     class_names: Sequence[str] | PathLike | None = None,
     tuning_logs: PathLike | None = None,
+    example_inputs: Any = None,
+    dynamic_shapes: Any = None,
 ) -> Path:
     """Compile a model into the folder `out`, which `Module.load` opens, and return that folder.
 
     `model` is a checkpoint's path, "demo", "coco" or "coco-v2". The other arguments are those of the `compile`
     command, with `settings` for `--set`. Doubts about the checkpoint are raised as warnings.
+
+    `model` can also be an ONNX file's path, a live torchvision MaskRCNN or FasterRCNN, or any other module together
+    with `example_inputs` and, as `torch.export` takes it, `dynamic_shapes`. docs/importing.md has the details.
     """
     resolved = check_request(target, precision, Path(out))
     records = logs.load(resolved, None if tuning_logs is None else Path(tuning_logs), warnings.warn)
-    spec = load_spec(model, config, min_size, max_size, settings, class_names)
+    spec = load_spec(model, config, min_size, max_size, settings, class_names, example_inputs, dynamic_shapes)
     for doubt in (*spec.warnings, *resolved.assumed):
         warnings.warn(doubt, stacklevel=2)
     photos = None if calibrate is None else Path(calibrate)
@@ -71,18 +79,24 @@ def check_target(target: str, precision: str) -> targets.Target:
 
 
 def load_spec(
-    model: PathLike | ModelSpec,
+    model: Any,
     config: PathLike | None,
     min_size: int | None,
     max_size: int | None,
     settings: Mapping[str, Any] | None,
     class_names: Sequence[str] | PathLike | None,
+    example_inputs: Any = None,
+    dynamic_shapes: Any = None,
 ) -> ModelSpec:
     sizes = {"min_size": min_size, "max_size": max_size}
     overrides = {**(settings or {}), **{name: value for name, value in sizes.items() if value is not None}}
     if isinstance(model, ModelSpec):
         return dataclasses.replace(model, config=model.config.replace(overrides))
     names = Path(class_names) if isinstance(class_names, str | os.PathLike) else class_names
+    if importers.holds_graph(model):
+        if config is not None:
+            raise InputError(f"A graph holds its own settings, so {config} cannot apply. Use --set instead.")
+        return importers.load(model, overrides, names, example_inputs, dynamic_shapes)
     weights = model if isinstance(model, str) else Path(model)
     return checkpoints.load(weights, None if config is None else Path(config), overrides, names)
 
@@ -98,6 +112,7 @@ def build_artifact(
     notice: logs.Notice = warnings.warn,
     calibrate: Path | None = None,
 ) -> artifact.Manifest:
+    importers.check_precision(spec, precision)
     host, reduction = targets.resolve("llvm"), Reduction(spec, precision, calibrate, notice)
     side_build = functools.partial(_write, spec)
 
@@ -112,7 +127,8 @@ def build_artifact(
         reduction.calibrate(side_build, folder, progress)
         manifest = _write(spec, target, precision, folder, reduction.plan, progress, extra_outputs, records, notice)
         manifest = reduction.with_agreement(manifest, folder, side_build, progress)
-        return manifest if extra_outputs else recording.add_record(folder, manifest, for_host, progress)
+        unrecorded = extra_outputs or spec.takes_arrays
+        return manifest if unrecorded else recording.add_record(folder, manifest, for_host, progress)
 
 
 def _write(
@@ -155,6 +171,7 @@ def _write(
         files={name: artifact.describe_file(folder / name) for name in (artifact.LIBRARY, artifact.WEIGHTS)},
         weights=weights,
         calls=program.calls,
+        arrays=program.arrays,
     )
     manifest.write(folder)
     return manifest

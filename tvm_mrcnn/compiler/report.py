@@ -4,6 +4,7 @@ import json
 import shlex
 import textwrap
 from pathlib import Path
+from typing import Any
 
 from tvm_mrcnn.artifact import Manifest
 from tvm_mrcnn.spec import ModelSpec
@@ -17,7 +18,7 @@ def describe(spec: ModelSpec, manifest: Manifest, folder: Path) -> str:
     shown = ", ".join(names[:_NAMES_SHOWN]) + (", ..." if len(names) > _NAMES_SHOWN else "")
     kernels = len({call["kernel"] for call in manifest.calls})
     rows = [
-        ("Model", f"{_architecture(spec)}, from a {spec.source.get('family', 'native')} checkpoint"),
+        ("Model", f"{_architecture(spec)}, from {_origin(spec)}"),
         ("Classes", f"{len(names)} ({shown}), numbered from {config.first_class_id}"),
         ("Pictures", f"any size, resized to {config.min_size} on the short side and at most {config.max_size}"),
         ("Anchors", f"anchor_sizes={json.dumps(config.anchor_sizes)} aspect_ratios={json.dumps(config.aspect_ratios)}"),
@@ -28,6 +29,9 @@ def describe(spec: ModelSpec, manifest: Manifest, folder: Path) -> str:
         *(("Assumed", sentence) for sentence in spec.assumed),
         ("Next", f"tvm-mrcnn predict {shlex.quote(str(folder))} PICTURE --draw drawn"),
     ]
+    if manifest.arrays:
+        rows = [*_arrays(manifest.arrays), *(row for row in rows if row[0] in ("Target", "Kernels"))]
+        rows.append(("Next", f"tvm_mrcnn.Module.load({str(folder)!r})(...)"))
     lines = [
         textwrap.fill(text, 120, initial_indent=f"  {label:9}", subsequent_indent=" " * 11, break_long_words=False)
         for label, text in rows
@@ -38,7 +42,22 @@ def describe(spec: ModelSpec, manifest: Manifest, folder: Path) -> str:
 _LIMITS = ("rpn_pre_nms_top_n", "rpn_post_nms_top_n", "score_threshold", "nms_threshold", "max_detections")
 
 
+def _arrays(arrays: dict[str, Any]) -> list[tuple[str, str]]:
+    def shown(array: dict[str, Any]) -> str:
+        sides = ", ".join("?" if side is None else str(side) for side in array["shape"])
+        return f"{array['name']}: {array['dtype']} ({sides})"
+
+    return [(side.title(), "; ".join(map(shown, arrays[side]))) for side in ("inputs", "outputs")]
+
+
+def _origin(spec: ModelSpec) -> str:
+    family = spec.source.get("family", "native")
+    return f"its {family} graph" if spec.imported else f"a {family} checkpoint"
+
+
 def _architecture(spec: ModelSpec) -> str:
+    if spec.imported:
+        return f"{'Mask' if 'mask.logits.weight' in spec.weights else 'Faster'} R-CNN on an imported backbone"
     layers = [key.removesuffix(".weight") for key in spec.weights if key.endswith(".weight")]
     depth = 2 + sum(name.startswith("stage") and name[:-1].endswith(".conv") for name in layers)
     deformable = sum(name.endswith(".offset") for name in layers)

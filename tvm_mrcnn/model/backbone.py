@@ -1,10 +1,20 @@
 """ResNet and ResNeXt, and the feature pyramid on top."""
 
 import itertools
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from tvm_mrcnn.model.layers import Layers, Map
 from tvm_mrcnn.ops.window import Window
+
+
+class Pooled(NamedTuple):
+    """The levels that a head pools from."""
+
+    maps: list[Map]
+    scales: tuple[float, ...]
+    bounds: tuple[float, ...]  # as `roi_level_bounds`
 
 
 @dataclass(frozen=True)
@@ -13,6 +23,11 @@ class Pyramid:
 
     maps: list[Map]
     strides: list[int]
+    pooled: Mapping[str, Pooled] = field(default_factory=dict)  # by head, where it reads other levels than those
+
+    def pooled_by(self, head: str, bounds: tuple[float, ...]) -> Pooled:
+        scales = tuple(1 / stride for stride in self.strides[: len(bounds) + 1])
+        return self.pooled.get(head) or Pooled(self.maps[: len(bounds) + 1], scales, bounds)
 
 
 def stem_border(layers: Layers) -> int:

@@ -22,6 +22,8 @@ def build(
 
     Tests name `extra_outputs` to see between the stages: "input", "stages", "pyramid", "rpn", "proposals", "box_head".
     """
+    if spec.takes_arrays:
+        return spec.imported.program(spec, backend)
     graph, config = Graph(backend), spec.config
     layers, channels = Layers(graph, spec, reduced), len(config.pixel_mean)
     usual = (min(config.min_size, config.max_size), min(config.min_size * 4 // 3, config.max_size))
@@ -34,14 +36,17 @@ def build(
         graph.stage = "resize"
         resized = picture_ops.resized_size(config, old_height, old_width)
         height, width = map(graph.derived_size, ("height", "width"), resized, usual)
-        border = backbone.stem_border(layers)
+        border = spec.imported.border if spec.imported else backbone.stem_border(layers)
         pixels = graph.compute(picture_ops.network_input, picture, height, width, config=config, border=border)
         padded = (round_up(side, config.size_divisor) + 2 * border for side in (height, width))
 
         graph.stage = "backbone"
-        stages = backbone.resnet(layers, Map(pixels, channels, *padded))
-        graph.stage = "fpn"
-        pyramid = backbone.fpn(layers, stages)
+        if spec.imported:
+            stages, pyramid = [], spec.imported.pyramid(layers, Map(pixels, channels, *padded))
+        else:
+            stages = backbone.resnet(layers, Map(pixels, channels, *padded))
+            graph.stage = "fpn"
+            pyramid = backbone.fpn(layers, stages)
         graph.stage = "rpn"
         rpn_outputs = rpn.heads(layers, pyramid)
         graph.stage = "proposals"

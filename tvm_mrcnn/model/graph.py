@@ -46,6 +46,7 @@ class Program:
     weights: list[tuple[str, np.ndarray]]
     calls: list[dict[str, Any]]  # as in the manifest
     sizes: Sizes
+    arrays: dict[str, Any] | None = None  # as in the manifest
 
 
 class Graph:
@@ -57,6 +58,7 @@ class Graph:
         self._weights: dict[Any, list[tuple[Tensor, np.ndarray]]] = {}
         self._calls: list[dict[str, Any]] = []
         self._scalars: dict[tvm_ffi.StructuralKey, tirx.Var] = {}
+        self._checked: set[tvm_ffi.StructuralKey] = set()
 
     @contextlib.contextmanager
     def function(self) -> Iterator[None]:
@@ -67,9 +69,9 @@ class Graph:
         weights = [variable for group in self._weights.values() for variable, _ in group]
         self._builder.emit_func_output(relax.Tuple(list(outputs)), [*inputs, *weights])
 
-    def program(self) -> Program:
+    def program(self, arrays: dict[str, Any] | None = None) -> Program:
         weights = [(variable.name, array) for group in self._weights.values() for variable, array in group]
-        return Program(self._builder.get(), weights, self._calls, self.sizes)
+        return Program(self._builder.get(), weights, self._calls, self.sizes, arrays)
 
     def input_size(self, name: str, usual: int) -> tirx.Var:
         variable = size(name)
@@ -91,6 +93,17 @@ class Graph:
         self._builder.match_cast(self._builder.emit(shape), relax.ShapeType([variable]))
         return variable
 
+    def check_size(self, value: Expr, wanted: Expr) -> None:
+        """Make a call fail at this point unless two sizes are equal."""
+        difference = substituted(value - wanted, {})
+        key = tvm_ffi.StructuralKey(difference)
+        if key not in self._checked and not (isinstance(difference, tirx.IntImm) and difference.value == 0):
+            self._checked.add(key)
+            define_sizes(self._builder, {substituted(0, {}): difference})
+
+    def kernel(self, op: object, rows: Expr) -> Kernel:
+        return self._backend.kernel(op, self.sizes.estimate(rows))
+
     def constant(self, name: str, array: np.ndarray) -> Tensor:
         return self._constants(name, name, lambda: [array])[0]
 
@@ -110,7 +123,7 @@ class Graph:
         """
         if rows is None:
             rows = (result[0] if isinstance(result, list) else result).shape[0]
-        kernel = self._backend.kernel(op, self.sizes.estimate(rows))
+        kernel = self.kernel(op, rows)
         if weights is not None:
             assert kernel.pack is not None
             inputs = [*inputs, *self._constants((layer, kernel), layer, functools.partial(kernel.pack, *weights))]

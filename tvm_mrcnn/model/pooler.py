@@ -17,9 +17,8 @@ def pool(layers: Layers, head: str, pyramid: Pyramid, rois: Rois) -> Map:
     side, ratio, aligned, gamma = (
         getattr(config, f"{head}_{name}") for name in ("pool_size", "sampling_ratio", "pool_aligned", "pool_gamma")
     )
-    maps = pyramid.maps[: len(config.roi_level_bounds) + 1]
-    scales = tuple(1 / stride for stride in pyramid.strides[: len(maps)])
-    levels = Levels(config.roi_level_bounds, config.inclusive_boxes)
+    maps, scales, bounds = pyramid.pooled_by(head, config.roi_level_bounds)
+    levels = Levels(bounds, config.inclusive_boxes)
     plain = RoiPool(
         maps[0].channels, (side, side), scales, ratio, aligned, levels=levels, dtype=str(maps[0].tensor.ty.dtype)
     )

@@ -9,6 +9,7 @@ from typing import Literal
 import numpy as np
 from tvm import te, tirx
 
+from tvm_mrcnn.ops.activations import FURTHER
 from tvm_mrcnn.ops.coding import FLOAT32, Coding, Dot, narrowed, widened
 from tvm_mrcnn.ops.compute import (
     CHANNEL_MULTIPLE,
@@ -28,7 +29,7 @@ from tvm_mrcnn.ops.compute import (
 from tvm_mrcnn.ops.deform_sampling import Deformation, sampled_columns
 from tvm_mrcnn.ops.window import Window
 
-Activation = Literal["none", "relu", "sigmoid"]
+Activation = Literal["none", "relu", "sigmoid", "relu6", "hardsigmoid", "hardswish", "silu", "gelu"]
 
 
 @dataclass(frozen=True)
@@ -56,9 +57,13 @@ class Conv:
         return "float32" if self.float32_output else self.dtype
 
     @property
+    def residual_dtype(self) -> str:
+        return self.coding.residual if self.coding else self.dtype
+
+    @property
     def in_place(self) -> bool:
         """Whether the output can overwrite the residual."""
-        return self.residual == "same" and (self.coding.residual if self.coding else self.dtype) == self.output_dtype
+        return self.residual == "same" and self.residual_dtype == self.output_dtype
 
     @property
     def stored_channels(self) -> int:
@@ -189,7 +194,7 @@ class Epilogue:
 
     def __init__(self, op: Conv) -> None:
         self._op, outputs = op, op.stored_outputs
-        self._residual = matrix("residual", outputs, op.coding.residual if op.coding else op.dtype)
+        self._residual = matrix("residual", outputs, op.residual_dtype)
         self._factor, self._step, self._bias = (te.placeholder((outputs,), name=n) for n in ("factor", "step", "bias"))
 
     def inputs(self, weight: te.Tensor) -> list[te.Tensor]:
@@ -208,6 +213,8 @@ class Epilogue:
 
 
 def activate(value: Expr, activation: Activation) -> Expr:
+    if activation in FURTHER:
+        return FURTHER[activation](value)
     if activation == "relu":
         return tirx.max(value, f32(0))
     return tirx.sigmoid(value) if activation == "sigmoid" else value

@@ -87,5 +87,5 @@ def _check_fields(manifest: Manifest) -> None:
         numbers = [min(manifest.target["gpu_architectures"]), *manifest.target["cuda_version"]]
         if len(numbers) != 3 or not all(isinstance(number, int) for number in numbers):
             raise ValueError("the GPU architectures or the CUDA version are not numbers")
-    if not isinstance(manifest.class_names, list) or not manifest.class_names:
+    if not isinstance(manifest.class_names, list) or not (manifest.class_names or manifest.arrays):
         raise ValueError("the class names are missing")

@@ -23,6 +23,10 @@ _T = TypeVar("_T")
 Observer = Callable[[dict[str, Any], np.ndarray], None]
 
 
+class ShapeMisfit(Error):
+    """The shapes of some arrays fit the graph's inputs, but not an operator inside it."""
+
+
 class CallTime(NamedTuple):
     seconds: float
     rows: int  # the first dimension of the call's last argument
@@ -62,6 +66,10 @@ class Engine:
         limits = self._limits(score_threshold, max_detections)
         self._on_worker(lambda program: program.observe(note, picture, *limits))
 
+    def run_arrays(self, arrays: list[np.ndarray]) -> tuple[np.ndarray, ...]:
+        """The results of a `main` that takes arrays. They must have the types and ranks that the manifest lists."""
+        return self._on_worker(lambda program: program.run_arrays(arrays))
+
     def close(self) -> None:
         """Wait for the calls under way, then free the threads, the workspace, the weights and the library."""
         with self._lock:
@@ -69,6 +77,7 @@ class Engine:
         self._stop_worker()
 
     def _limits(self, score_threshold: float | None, max_detections: int | None) -> tuple[float, int]:
+        self.manifest.require_detector(self.folder)
         config = self.manifest.config
         threshold = config["score_threshold"] if score_threshold is None else score_threshold
         if not isinstance(threshold, numbers.Real) or not 0 <= float(threshold) <= 1:
@@ -139,6 +148,15 @@ class _Program:
         results = self._main(None, picture, score_threshold, max_detections)
         return tuple(self._device.download(tensor) for tensor in results)
 
+    def run_arrays(self, arrays: list[np.ndarray]) -> tuple[np.ndarray, ...]:
+        try:
+            results = self._call(None, [self._device.upload(array) for array in arrays])
+        except (RuntimeError, ValueError) as error:
+            if "match_cast" not in str(error):  # as the program's checks of its sizes are called
+                raise
+            raise ShapeMisfit from error
+        return tuple(self._device.download(tensor) for tensor in results)
+
     def profile(self, picture: np.ndarray, score_threshold: float, max_detections: int) -> list[CallTime]:
         times: list[CallTime] = []
 
@@ -181,13 +199,16 @@ class _Program:
         return vm
 
     def _main(self, vm: Any, picture: np.ndarray, score_threshold: float, max_detections: int) -> Any:
-        if self._vm is None:
-            self._vm = self._new_vm()
         inputs = (
             self._device.upload(picture),
             self._device.upload(np.array([score_threshold], np.float32)),
             self._ffi.Shape([max_detections]),
         )
+        return self._call(vm, inputs)
+
+    def _call(self, vm: Any, inputs: Any) -> Any:
+        if self._vm is None:
+            self._vm = self._new_vm()
         (size,) = self._vm["workspace_size"](*inputs)
         if self._workspace is None or self._workspace.shape[0] < size:
             self._workspace = None  # first, so that the two never add up

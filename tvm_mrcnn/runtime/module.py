@@ -30,7 +30,10 @@ class Module:
     @classmethod
     def load(cls, path: str | os.PathLike[str], threads: int | None = None, device: int = 0) -> "Module":
         """Load the artifact in the folder `path`. `threads` defaults to the CPUs that this process may use."""
-        return cls(Engine(path, threads, device))
+        from tvm_mrcnn.runtime.arrays import ArrayModule  # a subclass, so it cannot be imported earlier
+
+        engine = Engine(path, threads, device)
+        return ArrayModule(engine) if engine.manifest.arrays else cls(engine)
 
     @property
     def path(self) -> Path:

@@ -1,0 +1,74 @@
+"""Reads graphs, from live PyTorch models and ONNX files, into a ModelSpec. docs/importing.md says what is accepted."""
+
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from tvm_mrcnn.checkpoints.class_names import ClassNames
+from tvm_mrcnn.config import ModelConfig
+from tvm_mrcnn.errors import InputError
+from tvm_mrcnn.spec import ModelSpec
+
+__all__ = ["check_precision", "holds_graph", "load"]
+
+
+def holds_graph(model: Any) -> bool:
+    """Whether `model` is for `load`, and not a checkpoint."""
+    if isinstance(model, str | os.PathLike):
+        return Path(model).suffix.lower() == ".onnx"
+    return not isinstance(model, ModelSpec)
+
+
+def check_precision(spec: ModelSpec, precision: str) -> None:
+    if spec.imported and precision not in ("fp32", *["fp16"] * (not spec.takes_arrays)):
+        way_out = "" if spec.takes_arrays else " If its backbone is a ResNet with an FPN, compile its checkpoint."
+        raise InputError(f"An imported graph cannot be compiled at {precision}. Use --precision fp32.{way_out}")
+
+
+def load(
+    model: Any,
+    overrides: Mapping[str, Any],
+    class_names: ClassNames = None,
+    example_inputs: Any = None,
+    dynamic_shapes: Any = None,
+) -> ModelSpec:
+    """`model` is the path of an ONNX file, a `torch.nn.Module` or an `ExportedProgram`."""
+    ModelConfig().replace(overrides)
+    if isinstance(model, str | os.PathLike):
+        return _from_onnx(Path(model), overrides, class_names)
+    # Imported here, since PyTorch takes seconds to load and a file does not need it.
+    import torch
+
+    from tvm_mrcnn.importers import torch_detector, torch_reader
+
+    if not isinstance(model, torch.nn.Module | torch.export.ExportedProgram):
+        raise InputError(f"Cannot compile a {type(model).__name__}. Give a file's path or a torch.nn.Module.")
+    if isinstance(model, torch.nn.DataParallel | torch.nn.parallel.DistributedDataParallel):
+        model = model.module
+    model = getattr(model, "_orig_mod", model)  # as torch.compile keeps it
+    if torch_detector.is_detector(model):
+        return torch_detector.load(model, overrides, class_names)
+    if isinstance(model, torch.nn.Module):
+        for name, part in model.named_modules():
+            if torch_detector.is_detector(part):
+                raise InputError(f"{type(model).__name__} wraps a detector. Compile that by itself: model.{name}")
+    _refuse_settings(overrides, class_names)
+    return torch_reader.array_graph(model, example_inputs, dynamic_shapes).spec({"family": "PyTorch", "weights": None})
+
+
+def _from_onnx(path: Path, overrides: Mapping[str, Any], class_names: ClassNames) -> ModelSpec:
+    from tvm_mrcnn.importers import arrays, lowering, onnx_detector, onnx_reader, rewrites
+
+    network, source = onnx_reader.read(path), {"family": "ONNX", "weights": str(path), "config": None}
+    if onnx_detector.is_detector(network):
+        return onnx_detector.load(network, overrides, class_names, source)
+    _refuse_settings(overrides, class_names)
+    simplified = rewrites.simplified(network)
+    lowering.check_operators(simplified.nodes)
+    return arrays.ArrayGraph(simplified, network.outputs).spec(source)
+
+
+def _refuse_settings(overrides: Mapping[str, Any], class_names: ClassNames) -> None:
+    if given := [*overrides, *["class names"] * (class_names is not None)]:
+        raise InputError(f"This graph is no detector: it takes and returns arrays. Leave out {', '.join(given)}.")

@@ -1,0 +1,72 @@
+"""An imported network as the backbone of our own detection stages."""
+
+import dataclasses
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import tvm_ffi
+from tvm import tirx
+
+from tvm_mrcnn.errors import CheckpointError
+from tvm_mrcnn.importers import lowering
+from tvm_mrcnn.importers.lowering.emitter import Emitter
+from tvm_mrcnn.importers.lowering.sizes import simple
+from tvm_mrcnn.importers.lowering.values import CHANNELS_LAST, Matrix, Source, from_matrix
+from tvm_mrcnn.importers.network import Network, Node
+from tvm_mrcnn.model.backbone import Pooled, Pyramid
+from tvm_mrcnn.model.layers import Layers, Map
+
+
+@dataclass(frozen=True)
+class Pooling:
+    """Where a head reads its RoIs."""
+
+    maps: Sequence[int]  # positions among the backbone's outputs
+    scales: Sequence[float]
+    bounds: tuple[float, ...]  # as `roi_level_bounds`
+
+
+class ImportedBackbone:
+    """`network` leads from the normalised and padded picture, (1, C, H, W), to the maps that the RPN reads."""
+
+    def __init__(self, network: Network, pooling: Mapping[str, Pooling]) -> None:
+        self._pooling = pooling
+        self.border, self._network = 0, network
+        if stem := _stem(network):
+            # The picture brings this convolution's padding along, as it does for a checkpoint's.
+            self.border = stem.attributes.get("pads", [0])[0]
+            changed = dataclasses.replace(stem, attributes={**stem.attributes, "pads": [0] * 4, "stem": True})
+            self._network = network.with_nodes([changed if node is stem else node for node in network.nodes])
+
+    def pyramid(self, layers: Layers, picture: Map) -> Pyramid:
+        variables: dict[tirx.Var, None] = {}
+        for side in (picture.height, picture.width):
+            tvm_ffi.structural_walk(side, (tirx.Var, lambda variable: variables.update({variable: None})))
+        low = Emitter(layers, list(variables), usual_must_fit=True)
+        shape = (1, picture.channels, simple(picture.height), simple(picture.width))
+        x = from_matrix(Matrix(Source(lambda: picture.tensor), padded=False), shape, CHANNELS_LAST)
+        maps = [low.map(output) for output in lowering.lower(low, self._network, [x])]
+        wanted = layers.weights([*layers.numbered("rpn.conv{}"), "rpn.objectness"][0])[0].shape[1]
+        if any(level.channels != wanted for level in maps):
+            found = [level.channels for level in maps]
+            raise CheckpointError(f"The backbone's maps have {found} channels, and the RPN reads {wanted}.")
+        estimate = layers.graph.sizes.estimate
+        height = estimate(picture.height) - 2 * self.border
+        strides = [2 ** round(math.log2(height / max(estimate(level.height), 1))) for level in maps]
+        pooled = {
+            head: Pooled([maps[position] for position in at.maps], tuple(at.scales), at.bounds)
+            for head, at in self._pooling.items()
+        }
+        return Pyramid(maps, strides, pooled)
+
+
+def _stem(network: Network) -> Node | None:
+    """The convolution that alone looks at the picture, if it is of the usual kind."""
+    users = [node for node in network.nodes if network.inputs[0].name in node.inputs]
+    if len(users) != 1 or users[0].op != "Conv":
+        return None
+    settings: Any = users[0].attributes
+    plain = settings.get("group", 1) == 1 and settings.get("auto_pad", "NOTSET") == "NOTSET"
+    return users[0] if plain and len(set(settings.get("pads", [0]))) == 1 else None

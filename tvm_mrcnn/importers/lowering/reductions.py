@@ -1,0 +1,217 @@
+"""Sums, extremes, matrix products and the normalisations that are made of them."""
+
+import functools
+import operator
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from tvm import te, tirx
+
+from tvm_mrcnn.importers.lowering import elementwise, indexing, products, sizes
+from tvm_mrcnn.importers.lowering.elementwise import apply
+from tvm_mrcnn.importers.lowering.emitter import Emitter, Operand, Reader, in_matrix
+from tvm_mrcnn.importers.lowering.registry import lowers
+from tvm_mrcnn.importers.lowering.sizes import Unfit, axes_in, is_fixed, product, unravel
+from tvm_mrcnn.importers.lowering.values import CHANNELS_LAST, Value, from_array, replaced, view
+from tvm_mrcnn.ops.activations import let
+from tvm_mrcnn.ops.compute import CHANNEL_MULTIPLE, Expr, f32, i64, round_up
+
+_REDUCERS = {"sum": te.sum, "max": te.max, "min": te.min}
+
+
+def _nothing(kind: str, dtype: str) -> Expr:
+    return {"sum": tirx.const(0, dtype), "max": tirx.min_value(dtype), "min": tirx.max_value(dtype)}[kind]
+
+
+def reduced(low: Emitter, x: Value, axes: Sequence[int], kind: str) -> Value:
+    """With the axes kept, at length 1. `kind` is "sum", "max", "min" or "mean"."""
+    if x.rank == 4 and sorted(axes) == [2, 3] and x.dtype == "float32" and is_fixed(x.shape[1]):
+        return _over_pixels(low, x, kind)
+    if kind == "mean":
+        count = sizes.size_array([product(x.shape[axis] for axis in axes)], ())
+        return apply(low, lambda total, count: f32(total) / f32(count), reduced(low, x, axes, "sum"), count)
+    shape = tuple(1 if axis in axes else side for axis, side in enumerate(x.shape))
+    inner = [side if axis in axes else 1 for axis, side in enumerate(x.shape)]
+
+    def make(read: Reader) -> te.Tensor:
+        count = read.size(product(inner))
+        step = te.reduce_axis((0, count + 1), "step")  # a sum over nothing would leave its result unset
+
+        def total(at: Expr) -> Expr:
+            index = list(map(operator.add, unravel(at, shape), unravel(step, inner)))
+            return _REDUCERS[kind](tirx.if_then_else(step < count, read(x, index), _nothing(kind, x.dtype)), step)
+
+        return te.compute((read.size(product(shape)),), total, "reduced")
+
+    flat = from_array(low.kernel(f"reduce_{kind}", [x], make), (product(shape),), x.dtype)
+    return view(flat, shape, lambda index: [sizes.ravel(index, shape)])
+
+
+def _over_pixels(low: Emitter, x: Value, kind: str) -> Value:
+    """Along each line first, which gives the threads work and keeps the sums short."""
+    images, channels, height, width = x.shape
+    reducer, stored = _REDUCERS["sum" if kind == "mean" else kind], round_up(channels, CHANNEL_MULTIPLE)
+    for side in (height, width):
+        low.positive(side)
+
+    def make(read: Reader) -> te.Tensor:
+        row, column = te.reduce_axis((0, read.size(height)), "row"), te.reduce_axis((0, read.size(width)), "column")
+
+        def along_line(line: Expr, c: Expr) -> Expr:
+            image, y = unravel(line, [images, height])
+            return reducer(read(x, [image, read.column(c, channels), y, column]), column)
+
+        lines = te.compute((read.size(product([images, height])), stored), along_line, "lines")
+        shape = (read.size(images), stored)
+        totals = te.compute(shape, lambda n, c: reducer(lines[n * read.size(height) + row, c], row), "totals")
+        divisor = f32(read.size(product([height, width])) if kind == "mean" else 1)
+        return te.compute(shape, lambda n, c: tirx.Select(c < channels, totals[n, c] / divisor, f32(0)), "pooled")
+
+    return in_matrix(low.kernel(f"global_{kind}", [x], make), (images, channels, 1, 1), CHANNELS_LAST)
+
+
+def _reduce(
+    kind: str, low: Emitter, x: Operand, axes: Any = None, *, keepdims: int = 1, noop_with_empty_axes: int = 0
+) -> Value:
+    x = low.value(x)
+    chosen = [] if axes is None else axes_in(axes, x.rank)
+    if not chosen and noop_with_empty_axes:
+        return x
+    chosen = chosen or list(range(x.rank))
+    result = reduced(low, x, chosen, kind)
+    return result if keepdims else indexing.squeeze(low, result, chosen)
+
+
+for _kind in ("sum", "mean", "max", "min"):
+    lowers(f"Reduce{_kind.title()}")(functools.partial(_reduce, _kind))
+for _op, _kind in (("GlobalAveragePool", "mean"), ("GlobalMaxPool", "max")):
+    lowers(_op)(functools.partial(lambda kind, low, x: _reduce(kind, low, x, list(range(2, len(x.shape)))), _kind))
+
+
+@lowers("Softmax")
+def softmax(low: Emitter, x: Operand, *, axis: int = -1, to_the_end: bool = False) -> Value:
+    """`to_the_end`: over `axis` and all later ones, as before opset 13."""
+    x = low.stored(low.value(x))
+    (first,) = axes_in(axis, x.rank)
+    axes = list(range(first, x.rank)) if to_the_end else [first]
+    odds = low.stored(apply(low, lambda x, peak: tirx.exp(x - peak), x, reduced(low, x, axes, "max")))
+    return apply(low, operator.truediv, odds, reduced(low, odds, axes, "sum"))
+
+
+@lowers("MatMul")
+def matmul(low: Emitter, a: Operand, b: Operand) -> Value:
+    left = low.value(a)
+    if isinstance(b, np.ndarray) and b.ndim == 2 and left.dtype == "float32":
+        return products.dense(low, left, products.known(b, "weight"))
+    if min(left.rank, len(b.shape)) < 2:
+        raise Unfit("a product with a vector is not supported")
+    left, right = low.stored(left), low.stored(low.value(b))
+    low.equal(left.shape[-1], right.shape[-2], "its matrices do not fit")
+    terms = apply(low, operator.mul, indexing.unsqueeze(low, left, [-1]), indexing.unsqueeze(low, right, [-3]))
+    return _reduce("sum", low, terms, [-2], keepdims=0)
+
+
+@lowers("Gemm")
+def gemm(
+    low: Emitter,
+    a: Operand,
+    b: Operand,
+    c: Operand | None = None,
+    *,
+    alpha: float = 1.0,
+    beta: float = 1.0,
+    transA: int = 0,
+    transB: int = 0,
+) -> Value:
+    def turned(x: Operand) -> Operand:
+        return x.T if isinstance(x, np.ndarray) else indexing.transpose(low, x)
+
+    def scaled(x: Any, factor: float) -> Any:
+        return x if factor == 1 else elementwise.multiply(low, x, np.array(factor, np.float32))
+
+    result = scaled(matmul(low, turned(a) if transA else a, turned(b) if transB else b), alpha)
+    return result if c is None else elementwise.add(low, result, scaled(c, beta))
+
+
+def _affine(low: Emitter, x: Value, scale: Operand | None, shift: Operand | None) -> Value:
+    x = x if scale is None else apply(low, operator.mul, x, scale)
+    return x if shift is None else apply(low, operator.add, x, shift)
+
+
+def _standardised(low: Emitter, x: Value, mean_of: Any, epsilon: float) -> Value:
+    centred = apply(low, operator.sub, x, low.stored(mean_of(x)))
+    variance = mean_of(apply(low, lambda value: let(value, lambda d: d * d), centred))
+    return apply(low, operator.mul, centred, low.stored(apply(low, lambda v: 1.0 / tirx.sqrt(v + epsilon), variance)))
+
+
+@lowers("LayerNormalization")
+def layer_norm(
+    low: Emitter,
+    x: Operand,
+    scale: Operand | None = None,
+    shift: Operand | None = None,
+    *,
+    axis: int = -1,
+    epsilon: float = 1e-5,
+    stash_type: int = 1,
+) -> Value:
+    x = low.stored(low.value(x))
+    (first,) = axes_in(axis, x.rank)
+    if first == x.rank - 1 and x.order and x.order[-1] == first and is_fixed(x.shape[-1]):
+        return _affine(low, _standardised_rows(low, x, epsilon), scale, shift)
+    mean_of = functools.partial(reduced, low, axes=list(range(first, x.rank)), kind="mean")
+    return _affine(low, _standardised(low, x, mean_of, epsilon), scale, shift)
+
+
+def _standardised_rows(low: Emitter, x: Value, epsilon: float) -> Value:
+    """Along a matrix's columns, a vector at a time."""
+    *outer, columns = x.shape
+    lanes = CHANNEL_MULTIPLE
+
+    def make(read: Reader) -> te.Tensor:
+        rows = read.size(product(outer))
+
+        def mean(name: str, term: Any) -> te.Tensor:
+            step, lane = te.reduce_axis((0, round_up(columns, lanes) // lanes), "step"), te.reduce_axis((0, lanes), "l")
+
+            def partial(r: Expr, k: Expr) -> Expr:
+                value = read(x, [*unravel(r, outer), read.column(step * lanes + k, columns)])
+                return te.sum(tirx.Select(step * lanes + k < columns, term(r, value), f32(0)), step)
+
+            parts = te.compute((rows, lanes), partial, f"{name}_parts")
+            return te.compute((rows,), lambda r: te.sum(parts[r, lane] * (1 / columns), lane), name)
+
+        centre = mean("centre", lambda r, value: value)
+        spread = mean("spread", lambda r, value: (value - centre[r]) * (value - centre[r]))
+        return te.compute(
+            (rows, 2), lambda r, field: tirx.Select(field == 0, centre[r], 1.0 / tirx.sqrt(spread[r] + epsilon)), "both"
+        )
+
+    table = from_array(low.kernel("row_moments", [x], make), (product(outer), 2), "float32")
+    centre, factor = (view(table, (*outer, 1), lambda i, n=n: [sizes.ravel(i[:-1], outer), i64(n)]) for n in (0, 1))  # type: ignore[misc]
+    return apply(low, lambda value, centre, factor: (value - centre) * factor, x, centre, factor)
+
+
+@lowers("GroupNorm")
+def group_norm(
+    low: Emitter, x: Operand, scale: Operand | None = None, shift: Operand | None = None, *, groups: int, epsilon: float
+) -> Value:
+    source = low.stored(low.value(x))
+    images, channels, *rest = source.shape
+    ones = [1] * len(rest)
+
+    def mean_of(x: Value) -> Value:
+        each = reduced(low, x, list(range(2, x.rank)), "mean") if rest else x
+        grouped = reduced(low, indexing.reshape(low, each, [images, groups, channels // groups]), [2], "mean")
+        spread = view(grouped, each.shape, lambda i: [i[0], i[1] // (channels // groups), i64(0)])
+        order = (0, *range(2, x.rank), 1)
+        return in_matrix(low.matrix(spread, order, "float32"), replaced(each.shape, 1, channels), order)
+
+    scale, shift = (None if v is None else indexing.reshape(low, v, [channels, *ones]) for v in (scale, shift))
+    return _affine(low, _standardised(low, source, mean_of, epsilon), scale, shift)
+
+
+@lowers("InstanceNormalization")
+def instance_norm(low: Emitter, x: Operand, scale: Operand, shift: Operand, *, epsilon: float = 1e-5) -> Value:
+    return group_norm(low, x, scale, shift, groups=scale.shape[0], epsilon=epsilon)
