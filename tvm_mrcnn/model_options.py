@@ -16,7 +16,7 @@ def add_model_options(parser: argparse.ArgumentParser) -> None:
     add(
         "--target",
         default="llvm",
-        help="llvm (this CPU, the default), a preset such as x86-64-v3, or a TVM target in JSON",
+        help="llvm (this CPU, the default), cuda, cuda:sm_87, a preset such as x86-64-v3, or a TVM target in JSON",
     )
     add("--precision", default="fp32", choices=["fp32", "fp16", "bf16", "int8"], help="default: fp32")
     add(

@@ -36,7 +36,14 @@ _CPUINFO_NAMES = {
         **{"sse4.1": "sse4_1", "sse4.2": "sse4_2", "sse4a": "sse4a", "bmi": "bmi1", "lzcnt": "abm"},
         **{"avxvnni": "avx_vnni", "fma4": "fma4", "xop": "xop"},
     },
-    "aarch64": {"neon": "asimd", "dotprod": "asimddp", "fullfp16": "asimdhp", "sve": "sve", "sve2": "sve2", "bf16": "bf16"},
+    "aarch64": {
+        "neon": "asimd",
+        "dotprod": "asimddp",
+        "fullfp16": "asimdhp",
+        "sve": "sve",
+        "sve2": "sve2",
+        "bf16": "bf16",
+    },
 }
 
 
@@ -126,11 +133,18 @@ def _architectures(text: str) -> list[int]:
 def _cuda_from_json(name: str, options: dict[str, Any]) -> Target:
     host = options.get("host", "llvm")
     host = {"kind": host} if isinstance(host, str) else host
-    if options.keys() - {"kind", "arch", "host"} or "arch" not in options or not isinstance(host, dict):
-        raise InputError('A CUDA target has an "arch", such as "sm_87", and at most a "host", which is an LLVM target.')
+    if "arch" not in options or not isinstance(host, dict):
+        raise InputError(
+            'A CUDA target has an "arch", such as "sm_87", and may have a "host", which is an LLVM target.'
+        )
     if host.get("kind", "llvm") != "llvm":
         raise InputError(f'The host\'s "kind" must be "llvm", not {host["kind"]!r}.')
-    return cuda(name, _architectures(str(options["arch"])), host)
+    architectures = _architectures(str(options["arch"]))
+    try:  # its other options are limits of the device, and the kernels keep within those of every GPU
+        tvm.target.Target({**options, "arch": f"sm_{architectures[0]}", "host": "llvm"})
+    except (ValueError, TypeError, RuntimeError) as error:
+        raise InputError(f"TVM does not accept the target {name}: {str(error).strip().splitlines()[-1]}") from None
+    return cuda(name, architectures, host)
 
 
 def _this_gpu() -> Target:

@@ -54,8 +54,11 @@ class Code:
         return variable
 
     @contextlib.contextmanager
-    def launch(self, blocks: Expr, threads: int) -> Iterator[tuple[Expr, Expr]]:
-        """Yields the indices of block and thread. Grids have one axis, since only that one has room for 2^31 blocks."""
+    def launch(self, blocks: Expr, threads: int, roomy: bool = False) -> Iterator[tuple[Expr, Expr]]:
+        """Yields the indices of block and thread. Grids have one axis, since only that one has room for 2^31 blocks.
+
+        Unless a kernel is `roomy`, ptxas spills a few registers where one more block then fits on a multiprocessor.
+        """
         if not 0 < threads <= MOST_THREADS or threads % WARP:
             raise ValueError(f"a block cannot have {threads} threads")
         extents = {"blockIdx.x": self.on_host("blocks", blocks), "threadIdx.x": i32(threads)}
@@ -65,6 +68,8 @@ class Code:
                 self._launch_depth = self.depth
                 yield block, thread
             body = tirx.AttrStmt(0, "hand_threaded", i32(0), _sequence(scope))  # TVM adds no barriers of its own
+            if roomy:
+                body = tirx.AttrStmt(0, "tirx.launch_bounds_min_blocks_per_sm", i32(1), body)
             for (tag, extent), index in reversed([*zip(extents.items(), indices, strict=True)]):
                 axis = tirx.IterVar(tvm.ir.Range(0, extent), index, tirx.IterVar.ThreadIndex, tag)
                 body = tirx.AttrStmt(axis, "thread_extent", extent, body)

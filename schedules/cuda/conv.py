@@ -66,7 +66,7 @@ def build(op: Conv, knobs: ConvKnobs) -> Kernel:
     length = op.window.taps * ops.panel_depth(op, knobs.panel)
     steps = ceil_div(length, knobs.depth)
 
-    with code.launch(stages.shape("result")[0] * panels, threads) as (block, thread):
+    with code.launch(stages.shape("result")[0] * panels, threads, roomy=kind is FmaProduct) as (block, thread):
         tile, panel = code.split(block, [None, panels])  # blocks that read the same pixels run together
         product = kind(code, knobs, thread)
         operands = _Operands(stages, op, knobs, thread, threads, tile, panel)

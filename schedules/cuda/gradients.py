@@ -103,7 +103,7 @@ def _product(op: Conv, compute: Callable[[Conv, int, int], Compute], left_lanes:
     stages, threads = Stages(compute(op, tile.rows, panel), narrow=True), FmaProduct.threads(tile)
     code, length = stages.code, stages.size(stages.body("product").axis[0].dom.extent)
     grid = [code.on_host("side", side) for side in [*stages.shape("result")[:4], ceil_div(length, run) if run else 1]]
-    with code.launch(math.prod(grid), threads) as (block, thread):
+    with code.launch(math.prod(grid), threads, roomy=True) as (block, thread):
         *at, part = code.split(block, grid)
         product, pitches = FmaProduct(code, tile, thread), tile.pitches("float32")
         left = Share(stages, thread, threads, (tile.rows, tile.depth), left_lanes, pitches[0])

@@ -1,7 +1,8 @@
 """All that differs between the devices that tensors can be on. A new one is a class here and an entry in `device`."""
 
+import contextlib
 import functools
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterator
 from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any, Protocol
@@ -9,7 +10,9 @@ from typing import Any, Protocol
 import torch
 
 from tvm_mrcnn import targets
+from tvm_mrcnn.compiler import export
 from tvm_mrcnn.errors import InputError
+from tvm_mrcnn.runtime import libraries
 from tvm_mrcnn.torch_ops import _openmp
 
 
@@ -41,8 +44,35 @@ class _Cpu:
         return _openmp.threads()
 
 
+class _Cuda:
+    suffix = ".so"
+    band_bytes = 256 << 20
+
+    def __init__(self, place: torch.device) -> None:
+        self._place, self._ffi = place, libraries.load_cuda_runtime()
+        major, minor = torch.cuda.get_device_capability(place)
+        self.target = targets.resolve(f"cuda:sm_{major}{minor}")
+        self.identity = str(self.target.tvm)
+
+    def store(self, module: Any, path: Path) -> None:
+        export.write_library(module, path, self.target)
+
+    @contextlib.contextmanager
+    def launching(self) -> Iterator[None]:
+        stream = torch.cuda.current_stream(self._place).cuda_stream
+        with (
+            torch.cuda.device(self._place),
+            self._ffi.use_raw_stream(self._ffi.device("cuda", self._place.index), stream),
+        ):
+            yield
+
+
 @functools.cache
 def device(place: torch.device) -> Device:
     if place.type == "cpu":
         return _Cpu()
-    raise InputError(f"tvm_mrcnn.torch_ops has no kernels for tensors on {place}. Move them to the CPU.")
+    if place.type == "cuda" and torch.version.hip is None:
+        return _Cuda(place)
+    raise InputError(
+        f"tvm_mrcnn.torch_ops has no kernels for tensors on {place}. Move them to the CPU or to an NVIDIA GPU."
+    )

@@ -4,6 +4,7 @@ It must not meet the real CUDA runtime that torch loads, so what runs on it runs
 """
 
 import contextlib
+import functools
 import hashlib
 import os
 import pickle
@@ -33,6 +34,19 @@ class StandIn:
         subprocess.run([*_CXX, HERE / "driver.cc", f"-Wl,--version-script={versions}", "-o", library], check=True)
         (self.folder / "libcudart.so.13").symlink_to(library.name)
         return self
+
+    @functools.cached_property
+    def beside_torch(self):
+        """The same for a process in which torch loads the real CUDA runtime. See `jobs.beside_torch`."""
+        from tvm_mrcnn.runtime import libraries
+
+        other, home = StandIn(self.folder / "beside_torch"), libraries.runtime_home()[0]
+        other.folder.mkdir()
+        (other.folder / "libcuda.so.1").symlink_to(self.folder / "libcuda.so.1")
+        links = ["-Wl,--no-as-needed", f"-L{other.folder}", "-l:libcuda.so.1", f"-L{home}", "-ltvm_runtime_cuda"]
+        command = ["g++", "-shared", "-xc++", os.devnull, *links, f"-Wl,-rpath,{home}", "-o", other.folder / "both.so"]
+        subprocess.run(command, check=True)
+        return other
 
     @contextlib.contextmanager
     def twins(self, real=True, edit=lambda source: source):
@@ -107,7 +121,7 @@ class StandIn:
 def for_host(source):
     """CUDA source as C++, with checked pointers to global and shared memory."""
     kernels = []
-    pattern = r'^extern "C" __global__ void __launch_bounds__\((\d+)\) (\w+)\(([^()]*)\) \{$(.*?)^\}'
+    pattern = r'^extern "C" __global__ void __launch_bounds__\((\d+)(?:, 1)?\) (\w+)\(([^()]*)\) \{$(.*?)^\}'
     for threads, name, parameters, body in re.findall(pattern, source, re.M | re.S):
         parameters = re.sub(r"(\w+)\* __restrict__", r"standin::Checked<\1>", parameters)
         shared = r"static standin::Shared<\1, \3> \2_memory; const auto \2 = \2_memory.Open();"

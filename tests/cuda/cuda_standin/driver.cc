@@ -3,6 +3,7 @@
 // Device memory is host memory that the stand-in keeps books on. The image of a module stands, by its CRC-32, for
 // $STANDIN_TWINS/<crc>.so: the same CUDA source compiled for the host, under kernel.h.
 // STANDIN_GPUS (architectures, as "87,75"), STANDIN_DRIVER (as 13000) and STANDIN_MEMORY (bytes) describe the machine.
+// With STANDIN_DRY=N, launches are checked but run nothing, and every count that the host reads is N.
 #include <dlfcn.h>
 #include <elf.h>
 
@@ -75,10 +76,6 @@ extern "C" {
 long standin_launches, standin_downloads, standin_downloaded_bytes, standin_last_device;
 void* standin_last_stream;
 long standin_allocated() { return allocated; }
-void standin_adopt(const char* address, size_t bytes) {  // lets the host's memory pass for the device's
-  allocations.erase(allocations.lower_bound(address), allocations.upper_bound(address + bytes - (bytes > 0)));
-  allocations[address] = bytes;
-}
 
 int cuInit(unsigned) { return Gpus().empty() ? kNoDevice : kOk; }
 int cuDriverGetVersion(int* version) { return *version = Setting("STANDIN_DRIVER", 13000), kOk; }
@@ -91,12 +88,13 @@ int cuDeviceGetAttribute(int* value, int attribute, int device) {
 }
 
 int cuModuleLoadData(void** module, const unsigned char* image) {
+  if (getenv("STANDIN_DRY")) return *module = &fault, kOk;
   std::string name = std::to_string(Crc32(image, ImageSize(image)));
   *module = dlopen((std::string(getenv("STANDIN_TWINS")) + "/" + name + ".so").c_str(), RTLD_NOW);
   return *module ? kOk : (fault = dlerror(), kNoImage);
 }
 int cuModuleGetFunction(void** function, void* module, const char* name) {
-  *function = dlsym(module, (std::string("launch_") + name).c_str());
+  *function = module == &fault ? module : dlsym(module, (std::string("launch_") + name).c_str());
   return *function ? kOk : kNotFound;
 }
 int cuLaunchKernelEx(const LaunchConfig* config, Entry kernel, void** arguments, void**) {
@@ -105,7 +103,7 @@ int cuLaunchKernelEx(const LaunchConfig* config, Entry kernel, void** arguments,
   fault = "a launch beyond the limits, or with more than one axis";
   if (grid[0] - 1 > 0x7FFFFFFE || block[0] - 1 > 1023 || grid[1] * grid[2] * block[1] * block[2] != 1) return kInvalid;
   ++standin_launches, standin_last_stream = config->stream, standin_last_device = current_device;
-  const char* problem = kernel(grid[0], block[0], arguments, Find);
+  const char* problem = getenv("STANDIN_DRY") ? nullptr : kernel(grid[0], block[0], arguments, Find);
   return problem ? (fault = problem, kFault) : kOk;
 }
 int cuGetErrorName(int, const char** text) { return *text = fault.c_str(), kOk; }
@@ -131,7 +129,8 @@ int cudaMemcpyAsync(void* to, const void* from, size_t bytes, int kind, void*) {
   fault = "a copy outside device memory";
   if (bytes && (OnDevice(to, bytes) != bool(kind & 1) || OnDevice(from, bytes) != bool(kind & 2))) return kInvalid;
   if (kind == 2) ++standin_downloads, standin_downloaded_bytes += bytes;
-  return memmove(to, from, bytes), kOk;
+  long count = Setting("STANDIN_DRY", -1);
+  return memmove(to, kind == 2 && bytes == 8 && count >= 0 ? &count : from, bytes), kOk;
 }
 int cudaMemGetInfo(size_t* available, size_t* total) {
   return cuDeviceTotalMem_v2(total, 0), *available = *total - allocated, kOk;

@@ -1,12 +1,20 @@
 """What tests run in a process that has the stand-in for its driver."""
 
+import contextlib
 import ctypes
+import importlib.util
+import io
+import os
 import pickle
+import runpy
 import sys
 import time
 import traceback
+from pathlib import Path
 
 import numpy as np
+
+STREAM = 0x5000
 
 
 def counter(name):
@@ -66,6 +74,58 @@ def detect_after_fork(artifact, picture):
 
 def _detect_with_inherited(picture):
     return _module(picture)
+
+
+def launches(artifact, shapes, max_detections):
+    """The number of launches for a blank picture of each shape."""
+    from tvm_mrcnn.runtime.engine import Engine
+
+    engine, counts = Engine(artifact), [0]
+    for shape in shapes:
+        engine.run(np.zeros((*shape, 3), np.uint8), max_detections=max_detections)
+        counts.append(counter("launches"))
+    return np.diff(counts).tolist()
+
+
+def beside_torch():
+    """Load torch, and bind TVM's CUDA runtime to the stand-in although the real one is there too."""
+    from tvm_mrcnn.runtime import libraries
+
+    libraries.load_runtime()
+    import torch
+
+    torch.cuda.is_available = lambda: False
+    torch.set_num_threads(1)
+    ctypes.CDLL("both.so", os.RTLD_NOW | os.RTLD_DEEPBIND)
+
+
+def script(path, arguments):
+    """The exit status and the output of a script's `main`, where TVM's compiler is not installed."""
+    find_spec = importlib.util.find_spec
+    importlib.util.find_spec = lambda name, *rest: None if name == "tvm" else find_spec(name, *rest)
+    from tvm_mrcnn.runtime import libraries
+
+    libraries.BUNDLED = Path(arguments[1], "lib")
+    beside_torch()
+    with contextlib.redirect_stdout(io.StringIO()) as output:
+        status = runpy.run_path(path)["main"](arguments)
+    assert "tvm" not in sys.modules
+    return status, output.getvalue()
+
+
+def with_torch_ops(tests, arguments):
+    """pytest's status and output for tests of `torch_ops`, whose CPU tensors pass for those of GPU 0."""
+    beside_torch()
+    import pytest
+
+    sys.path[:0] = [str(Path(__file__).parents[1])]
+    from cuda_standin import StandIn
+    from cuda_standin.torch_ops import posing_as_cuda
+
+    with StandIn(os.environ["STANDIN_TWINS"]).twins(real=False), posing_as_cuda(STREAM):
+        with contextlib.redirect_stdout(io.StringIO()) as output:
+            status = pytest.main([*tests, "-q", "--capture=sys", "--tb=short", "-p", "no:cacheprovider", *arguments])
+    return int(status), output.getvalue(), counter("launches"), counter("last_stream") == STREAM
 
 
 def describe_target(name):

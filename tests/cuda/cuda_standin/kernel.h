@@ -17,6 +17,8 @@
 #define CUDART_NAN_F NAN
 typedef unsigned char uchar;
 typedef _Float16 half;
+struct alignas(4) half2 { half at[2]; };
+struct alignas(8) half4 { half at[4]; };
 struct alignas(8) float2 { float at[2]; };
 struct alignas(16) float4 { float at[4]; };
 struct alignas(4) uint1 { unsigned at[1]; };
