@@ -25,10 +25,11 @@ from tvm_mrcnn.ops.conv import Conv
 from tvm_mrcnn.tuning.tasks import Task
 
 _POPULATION, _GENERATIONS, _PARENTS = 48, 3, 3
-_WARM_UP = 12  # measurements before the cost model is listened to
+_WARM_UP = 8  # measurements before the cost model is listened to
 _LOYALTY = 0.6  # the chance that a fresh sample keeps a knob of the best so far
 _STEP_COST, _JITTER = 0.006, 0.015  # on scores near 1: per knob moved from the best so far, and at random
 _TEMPLATE_DISTANCE = 3  # another algorithm is as large a step as moving so many knobs
+_LEAST_SHARE = 10  # each template gets about one in so many of a task's trials
 _FEATURES = 128
 
 
@@ -61,27 +62,41 @@ class Search:
     def propose(self, task: Task, ratios: Mapping[Any, float], seen: set[Any], count: int) -> list[Any]:
         """Up to `count` knobs that are not among the `seen`, the most promising first."""
         token = self._tokens[task]
-        parents = sorted({task.default: 1.0, **ratios}.items(), key=lambda pair: pair[1])[:_PARENTS]
-        database, guided = ms.database.MemoryDatabase(), self._strategy == "xgboost"
+        if self._strategy == "random":
+            proposed = self._generate(token, ms.search_strategy.ReplayTrace(), count, [*token.designs(None).values()])
+        else:
+            parents = sorted({task.default: 1.0, **ratios}.items(), key=lambda pair: pair[1])[:_PARENTS]
+            designs, proposed = token.designs(parents[0][0]), []
+            # The model cannot like an algorithm that it has hardly seen, so each is given a share of the trials.
+            for kind, design in designs.items():
+                if sum(type(knobs) is kind for knobs in ratios) < (len(ratios) + _LEAST_SHARE // 2) // _LEAST_SHARE:
+                    proposed += self._generate(token, ms.search_strategy.ReplayTrace(), 2, [design])
+            proposed += self._evolve(token, parents, [*designs.values()], seen, count)
+        return [knobs for knobs in dict.fromkeys(proposed) if knobs not in seen][:count]
+
+    def _evolve(self, token: "_Token", parents: list[Any], designs: list[Any], seen: set[Any], count: int) -> list[Any]:
+        """`parents` are the best knobs so far, with their ratios. They make up half of the first generation."""
+        database = ms.database.MemoryDatabase()
         workload = database.commit_workload(token.module)
         records = [ms.database.TuningRecord(token.schedule(knobs).trace, workload, [ratio]) for knobs, ratio in parents]
         for record in records * (_POPULATION // 2 // len(parents)):
             database.commit_tuning_record(record)
-        strategy = ms.search_strategy.ReplayTrace()
-        if guided:
-            strategy = ms.search_strategy.EvolutionarySearch(
-                population_size=_POPULATION,
-                init_measured_ratio=0.5,
-                init_min_unmeasured=_POPULATION // 2,
-                genetic_num_iters=_GENERATIONS,
-                eps_greedy=0,
-            )
+        strategy = ms.search_strategy.EvolutionarySearch(
+            population_size=_POPULATION,
+            init_measured_ratio=0.5,
+            init_min_unmeasured=_POPULATION // 2,
+            genetic_num_iters=_GENERATIONS,
+            eps_greedy=0,
+        )
+        scores = _Scores(self._model, token, parents[0][0], seen, self._rng)
+        return self._generate(token, strategy, count, designs, database, scores)
+
+    def _generate(self, token: "_Token", strategy: Any, count: int, designs: list[Any], *guides: Any) -> list[Any]:
         context = self._context(token, strategy)
-        designs = token.designs(parents[0][0] if guided else None)
-        context.pre_tuning(count, count, designs, database, _Scores(self._model, token, parents[0][0], seen, self._rng))
-        proposed = [token.knobs(candidate.sch) for candidate in context.generate_measure_candidates() or ()]
+        context.pre_tuning(count, count, designs, *guides)
+        candidates = context.generate_measure_candidates() or ()
         context.post_tuning()
-        return [knobs for knobs in dict.fromkeys(proposed) if knobs not in seen]
+        return [token.knobs(candidate.sch) for candidate in candidates]
 
     def _context(self, token: "_Token", strategy: Any = None) -> ms.TuneContext:
         # TuneContext imports this package, which takes over a minute to parse intrinsics that we do not use.
@@ -113,9 +128,9 @@ class _Token:
         func = te.create_prim_func([te.compute((1,), lambda _: 0.0, "token")])
         self.module = tvm.IRModule({"main": func.with_attr("task", name)})
 
-    def designs(self, favourite: Any) -> list[s_tir.Schedule]:
+    def designs(self, favourite: Any) -> dict[type, s_tir.Schedule]:
         """A design space per template, in which the values of `favourite` are likelier than the rest."""
-        return [self._sampled(number, favourite, fixed=False) for number in range(len(self._templates))]
+        return {kind: self._sampled(at, favourite, fixed=False) for at, (kind, _) in enumerate(self._templates)}
 
     def schedule(self, knobs: Any) -> s_tir.Schedule:
         return self._sampled([kind for kind, _ in self._templates].index(type(knobs)), knobs, fixed=True)
