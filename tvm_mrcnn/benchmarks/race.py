@@ -12,6 +12,7 @@ import numpy as np
 from tvm_mrcnn import agreement
 from tvm_mrcnn.artifact import Manifest
 from tvm_mrcnn.benchmarks import kernels, ours, peers
+from tvm_mrcnn.benchmarks.peers import quantising
 from tvm_mrcnn.benchmarks.process import Remote, RemoteError
 from tvm_mrcnn.benchmarks.timing import summary
 
@@ -43,7 +44,9 @@ def run(plan: Plan, manifest: Manifest, picture: np.ndarray, progress: Progress)
         entrants = [_Entrant({"name": ours.NAME}, artifact), *(_Entrant({"name": name}) for name in plan.peers)]
         expected = _start_peers(entrants[1:], plan, manifest, picture, processes, progress) if plan.peers else None
         for entrant in entrants:
-            precision = manifest.precision if entrant.remote is artifact else "fp32"
+            precision = entrant.row.setdefault(
+                "precision", manifest.precision if entrant.remote is artifact else "fp32"
+            )
             _warm_up(entrant, picture, expected, precision, plan.warmup, progress)
         for round_ in range(plan.runs):
             progress(f"round {round_ + 1} of {plan.runs}")
@@ -57,8 +60,12 @@ def run(plan: Plan, manifest: Manifest, picture: np.ndarray, progress: Progress)
 
 
 def speedup(rows: Sequence[Row]) -> dict[str, Any] | None:
-    """Against the fastest of the peers that gave the same answers on equal terms. Wrong answers earn none."""
-    rivals = [row for row in rows[1:] if "median" in row and row["same_answers"] and not row.get("uncapped")]
+    """Against the fastest of the peers that gave the same answers on equal terms. Wrong answers earn none.
+
+    A peer at a reduced precision counts whatever its answers: one picture says little of those.
+    """
+    timed = [row for row in rows[1:] if "median" in row and not row.get("uncapped")]
+    rivals = [row for row in timed if row["same_answers"] or row.get("precision", "fp32") != "fp32"]
     if not rivals or not rows[0]["same_answers"]:
         return None
     fastest = min(rivals, key=lambda row: row["median"])
@@ -99,7 +106,12 @@ def _start_peers(
                 if importlib.util.find_spec(peer.package) is None:
                     raise RemoteError(f"{peer.package} is not installed. Install it with `pip install {peer.package}`.")
                 model = source.call("onnx_file", picture) if peer.exported else source.call("state_file")
-                remote = peers.start(peer, model, picture, plan.threads, manifest.config["mask_threshold"], plan.avx2)
+                entrant.row["precision"] = precision = (
+                    manifest.precision if manifest.precision in peer.precisions else "fp32"
+                )
+                photos = quantising.calibration_file(manifest, picture.shape) if precision == "int8" else None
+                threshold = manifest.config["mask_threshold"]
+                remote = peers.start(peer, model, picture, plan.threads, threshold, plan.avx2, precision, photos)
                 entrant.remote = processes.enter_context(remote)
                 entrant.row["uncapped"] = plan.avx2 and not peer.can_cap
         return expected

@@ -59,6 +59,8 @@ def _verdicts(results: Results) -> list[str]:
     if len(runtimes) == 1:
         return []
     lines = ["The peers are held to AVX2."] if results["peers_capped_to_avx2"] else []
+    if reduced := [f"{row['name']} ({row['precision']})" for row in runtimes if row.get("precision", "fp32") != "fp32"]:
+        lines.append(f"At a reduced precision: {', '.join(reduced)}.")
     for row in runtimes:
         if "error" in row:
             lines.append(f"{row['name']} cannot run: {row['error']}")

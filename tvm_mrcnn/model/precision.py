@@ -47,7 +47,7 @@ class Reduced:
             return FLOAT
         seen = self.statistics[layer]
         seen = Statistics(seen.peak[:channels], seen.mean[:channels], seen.power[:channels], seen.pixels)
-        dtype = "uint8" if activation == "relu" else "int8"
+        dtype = _code_type(activation)
         steps = _ranges(seen.peak) * _headroom(seen.pixels) / LARGEST_CODE[dtype]
         if _decibels(seen.power.sum(), (steps**2).sum() / 12) < _LEAST_DECIBELS:
             self.kept_float.add(layer)
@@ -81,6 +81,22 @@ class Reduced:
             else:  # the rounding errors shift each output's mean by a known amount, which the bias takes back
                 weight, bias = rounded, bias - (error * spread(mean)).sum((1, 2, 3))
         return weight.astype(np.float32), bias.astype(np.float32), sensitive
+
+
+class Uncalibrated(Reduced):
+    """The kernels of an int8 build in which no layer is sensitive, for tuning. Their weights mean nothing."""
+
+    def storage(self, layer: str, activation: str, channels: int) -> Storage:
+        return Storage(_code_type(activation))
+
+
+def stand_in(precision: str) -> Reduced | None:
+    """What gives a model the kernels of a precision, without any photos."""
+    return {"int8": Uncalibrated(), "bf16": Reduced()}.get(precision)
+
+
+def _code_type(activation: str) -> str:
+    return "uint8" if activation == "relu" else "int8"
 
 
 _LEAST_DECIBELS = 20  # of signal over rounding noise, below which a layer stays float32

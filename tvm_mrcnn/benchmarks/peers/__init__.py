@@ -19,13 +19,16 @@ class Peer:
     package: str  # that must be installed
     exported: bool  # it reads ONNX, and its module has `convert`
     can_cap: bool = True  # to AVX2
+    precisions: tuple[str, ...] = ()  # besides fp32
 
 
 PEERS = {
     "torchvision": Peer("pytorch", "Eager", "torchvision", exported=False),
     "torch.compile": Peer("pytorch", "Compiled", "torchvision", exported=False),
-    "onnxruntime": Peer("onnx_runtime", "OnnxRuntime", "onnxruntime", exported=True, can_cap=False),
-    "openvino": Peer("open_vino", "OpenVino", "openvino", exported=True),
+    "onnxruntime": Peer(
+        "onnx_runtime", "OnnxRuntime", "onnxruntime", exported=True, can_cap=False, precisions=("int8",)
+    ),
+    "openvino": Peer("open_vino", "OpenVino", "openvino", exported=True, precisions=("int8", "bf16")),
 }
 
 
@@ -41,8 +44,17 @@ def environment(threads: int, avx2: bool) -> dict[str, str]:
     }
 
 
-def start(peer: Peer, model: Path, picture: np.ndarray, threads: int, mask_threshold: float, avx2: bool) -> Remote:
-    module, variables = f"{__name__}.{peer.module}", environment(threads, avx2)
+def start(
+    peer: Peer,
+    model: Path,
+    picture: np.ndarray,
+    threads: int,
+    mask_threshold: float,
+    avx2: bool,
+    precision: str = "fp32",
+    calibration: Path | None = None,
+) -> Remote:
+    module, variables = f"{__name__}.{peer.module}", {**environment(threads, avx2), "PEER_PRECISION": precision}
     if peer.exported:
-        model = call_once(f"{module}:convert", model, threads, environment=variables)
+        model = call_once(f"{module}:convert", model, threads, calibration, environment=variables)
     return Remote(f"{module}:{peer.runner}", model, threads, mask_threshold, picture.shape, environment=variables)

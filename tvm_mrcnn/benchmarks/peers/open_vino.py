@@ -1,39 +1,56 @@
-"""OpenVINO's CPU plugin, set for latency and held to float32, on a model that it compiled beforehand."""
+"""OpenVINO's CPU plugin, set for latency, on a model that it compiled beforehand."""
 
 import importlib
 import io
+import os
+import re
 import sys
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from tvm_mrcnn import optional
 from tvm_mrcnn.agreement import Answers
-from tvm_mrcnn.benchmarks.peers import cache
+from tvm_mrcnn.benchmarks.peers import cache, quantising
 from tvm_mrcnn.benchmarks.peers.paste import pasted
 from tvm_mrcnn.benchmarks.timing import Runner
 
 # The package imports its converter if it can. That reports usage over the network, and the core reads ONNX without it.
 sys.modules.setdefault("openvino.tools.ovc", None)  # type: ignore[arg-type]
+sys.modules.setdefault("openvino_telemetry", None)  # type: ignore[arg-type]  # NNCF would report through it
 openvino = importlib.import_module("openvino")
+_BF16 = os.environ.get("PEER_PRECISION") == "bf16"
 
 
 def _settings(threads: int) -> dict[str, Any]:
     return {
         "PERFORMANCE_HINT": "LATENCY",
-        "INFERENCE_PRECISION_HINT": "f32",  # it would take bf16 where the CPU has it
+        "INFERENCE_PRECISION_HINT": "bf16" if _BF16 else "f32",  # unasked, it takes bf16 where the CPU has it
         "INFERENCE_NUM_THREADS": threads,
         "ENABLE_HYPER_THREADING": True,  # or it may run fewer threads than the others do
     }
 
 
-def convert(model: Path, threads: int) -> Path:
+def convert(model: Path, threads: int, calibration: Path | None) -> Path:
     def write(path: Path) -> None:
         stream = io.BytesIO()
-        openvino.Core().compile_model(model, "CPU", _settings(threads)).export_model(stream)
+        graph = model if calibration is None else _quantised(model, calibration)
+        openvino.Core().compile_model(graph, "CPU", _settings(threads)).export_model(stream)
         path.write_bytes(stream.getbuffer())
 
-    return cache.cached(model.with_suffix(f".openvino-{cache.machine_key(openvino.__version__)}.blob"), write)
+    key = cache.machine_key(openvino.__version__, *["bf16"] * _BF16, *filter(None, [calibration]))
+    return cache.cached(model.with_suffix(f".openvino-{key}.blob"), write)
+
+
+def _quantised(model: Path, calibration: Path) -> Any:
+    nncf = optional.require("nncf", "OpenVINO at int8")
+    graph = openvino.Core().read_model(model)
+    others = [
+        op.get_friendly_name() for op in graph.get_ops() if not re.search(quantising.LAYERS, op.get_friendly_name())
+    ]
+    pictures = nncf.Dataset(list(np.load(calibration)))
+    return nncf.quantize(graph, pictures, ignored_scope=nncf.IgnoredScope(names=others, validate=False))
 
 
 class OpenVino(Runner):

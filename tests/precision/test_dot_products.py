@@ -1,0 +1,132 @@
+"""Each instruction set's int8 and bf16 kernels against exact arithmetic, at the extremes of their ranges."""
+
+import json
+import platform
+import re
+import shutil
+import subprocess
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+import tvm_ffi
+from kernels import HOST, run
+
+from tvm_mrcnn import targets
+from tvm_mrcnn.ops.coding import BFLOAT16, Coding
+from tvm_mrcnn.ops.conv import Conv
+from tvm_mrcnn.ops.window import Window
+from tvm_mrcnn.schedules import compile_kernel, llvm
+from tvm_mrcnn.schedules.llvm import conv
+from tvm_mrcnn.schedules.llvm.choice import direct_knobs
+
+
+def cpu(name, triple="x86_64-linux-gnu"):
+    return targets.resolve(json.dumps({"kind": "llvm", "mtriple": triple, "mcpu": name}))
+
+
+# name: target, the instruction in its assembly, and what a CPU needs to run that code
+INT8 = {
+    "avx512-vnni": (cpu("cascadelake"), r"vpdpbusd.*%zmm", "avx512_vnni"),
+    "avx-vnni": (cpu("alderlake"), r"vpdpbusd.*%ymm", "avx_vnni"),
+    "avx2": (cpu("x86-64-v3"), r"vpmaddwd.*%ymm", "avx2"),
+    "arm": (targets.resolve("rpi5"), r"sdot\s+v", "asimddp"),
+}
+BF16 = {
+    "avx512-bf16": (cpu("cooperlake"), r"vdpbf16ps.*%zmm", "avx512_bf16"),
+    "arm": (cpu("neoverse-v1", "aarch64-linux-gnu"), r"bfdot\s+v", "bf16"),
+}
+SHAPES = {"1x1": (512, Window()), "3x3": (48, Window.square(3, 2)), "in passes": (2048, Window.square(3))}
+
+
+def emulated(built, arguments, output, folder):
+    if not (shutil.which("qemu-aarch64") and shutil.which("aarch64-linux-gnu-gcc")):
+        pytest.skip("needs qemu-user and g++-aarch64-linux-gnu")
+    built.write_to_file(str(folder / "kernel.o"))
+    include = [f"-I{tvm_ffi.libinfo.find_include_path()}", f"-I{tvm_ffi.libinfo.find_dlpack_include_path()}"]
+    sources = [Path(__file__).with_name("run_kernel.c"), folder / "kernel.o"]
+    subprocess.run(["aarch64-linux-gnu-gcc", "-static", *include, *sources, "-o", folder / "run"], check=True)
+    words = []
+    for index, value in enumerate([*arguments, np.zeros(*output)]):
+        if isinstance(value, np.ndarray):
+            value.tofile(folder / f"{index}.bin")
+            value = (
+                f"{index}.bin:{'iuf'.index(value.dtype.kind)}:{8 * value.itemsize}:{','.join(map(str, value.shape))}"
+            )
+        words.append(str(value))
+    subprocess.run(["qemu-aarch64", "-cpu", "max", "run", *words], check=True, cwd=folder)
+    return np.fromfile(folder / f"{len(arguments)}.bin", output[1]).reshape(output[0])
+
+
+def convolved(op, machine, inputs, weight, bias, size, folder):
+    target, mnemonic, needs = machine
+    kernel = llvm.build(op, direct_knobs(op, 5000, target), target)
+    built = compile_kernel(kernel.func, target)
+    assert mnemonic is None or re.search(mnemonic, built.inspect_source("asm"))
+    arguments = [*inputs, *kernel.pack(weight, bias), 1, *size]
+    output = ((int(np.prod(op.window.output_size(*size))), op.stored_outputs), op.output_dtype)
+    if needs == "avx_vnni" and "avx512_vnni" in HOST.cpu_features:
+        needs = "avx512_vnni"  # the same instruction on the same 256 bits, in its other encoding
+    if needs in HOST.cpu_features:
+        return run(compile_kernel(kernel.func, HOST), arguments, [output])[0]
+    if target.machine == "aarch64" and platform.machine() != "aarch64":
+        return emulated(built, arguments, output, folder)
+    pytest.skip(f"compiled, but this CPU lacks {needs}")
+
+
+def exact(x, weight, bias, op, size):
+    maps = torch.tensor(x.astype(np.float64)).T.reshape(1, -1, *size)
+    parameters = (torch.tensor(array.astype(np.float64)) for array in (weight, bias))
+    return torch.conv2d(maps, *parameters, op.window.stride, op.window.padding, 1, op.groups)[0].flatten(1).T.numpy()
+
+
+@pytest.mark.parametrize("shape", ["1x1", "3x3", pytest.param("in passes", marks=pytest.mark.full)])
+@pytest.mark.parametrize(("dtype", "low", "high"), [("uint8", 0, 255), ("int8", -127, 127)])
+@pytest.mark.parametrize("name", INT8)
+def test_integer_sums_are_exact(name, dtype, low, high, shape, tmp_path):
+    (channels, window), size, rng = SHAPES[shape], (4, 5), np.random.default_rng(0)
+    op = Conv(channels, 64, window, dtype=dtype, coding=Coding("float32"))
+    x = rng.choice([low, high, 1], (20, channels)).astype(dtype)
+    weight = rng.choice([-127, 127, 1], (64, channels, *window.kernel)).astype(np.float32)
+    x[:10], x[-1], weight[0], weight[1] = high, low, 127, -127
+    got = convolved(op, INT8[name], [x], weight, np.zeros(64, np.float32), size, tmp_path)
+    want = exact(x, weight, np.zeros(64), op, size)
+    # The sums are whole numbers. Only beyond 2^24 does their conversion to float32 round them.
+    np.testing.assert_allclose(got, want, rtol=0, atol=0 if window.taps * channels * 255 * 127 < 2**24 else 128)
+
+
+@pytest.mark.parametrize(("output", "activation"), [("uint8", "relu"), ("int8", "none")])
+@pytest.mark.parametrize("name", INT8)
+def test_outputs_are_rounded_and_saturate(name, output, activation, tmp_path):
+    op = Conv(32, 32, Window.square(3), 4, activation, "same", dtype="uint8", coding=Coding(output, "int8"))
+    rng, size = np.random.default_rng(1), (5, 7)
+    x, residual = rng.integers(0, 256, (35, 32), np.uint8), rng.integers(-127, 128, (35, 32), np.int8)
+    weight, bias = rng.integers(-127, 128, (32, 8, 3, 3)).astype(np.float32), rng.normal(0, 9, 32).astype(np.float32)
+    weight[:, 0, 0, 0], factor = 127, rng.uniform(0.2, 2, 32).astype(np.float32)
+    got = convolved(op, INT8[name], [x, residual, factor], weight / 512, bias, size, tmp_path)
+    want = (exact(x, weight / 512, bias, op, size) + residual * factor).clip(
+        *((0, 255) if output == "uint8" else (-127, 127))
+    )
+    assert np.abs(got - want).max() <= 0.501
+    assert {want.min(), want.max()} <= {0, 255, -127, 127}
+
+
+def bits(values):
+    return torch.tensor(values).bfloat16().view(torch.uint16).numpy()
+
+
+@pytest.mark.parametrize("shape", ["1x1", "3x3"])
+@pytest.mark.parametrize("name", [*BF16, "plain"])
+def test_bfloat16_is_summed_in_float32(name, shape, tmp_path, monkeypatch):
+    """`plain` is the AVX-512 kernel with ordinary arithmetic in place of its instruction, which any CPU can run."""
+    (channels, window), size, rng = SHAPES[shape], (4, 5), np.random.default_rng(2)
+    op = Conv(channels, 64, window, dtype=BFLOAT16, coding=Coding("float32"))
+    x = rng.choice([-255, 255, 1], (20, channels)).astype(np.float32)  # the largest whole numbers that it holds
+    weight = rng.choice([-127, 127, 1], (64, channels, *window.kernel)).astype(np.float32)
+    x[:10], weight[0] = 255, 127
+    if name == "plain":
+        monkeypatch.setattr(conv, "use", lambda *arguments: None)
+    machine = BF16.get(name, (BF16["avx512-bf16"][0], None, HOST.cpu_features[0]))
+    got = convolved(op, machine, [bits(x * 2.0**100)], weight * 2.0**-100, np.zeros(64, np.float32), size, tmp_path)
+    np.testing.assert_array_equal(got, exact(x, weight, np.zeros(64), op, size))

@@ -1,0 +1,147 @@
+"""Whole models at int8 and bf16."""
+
+import contextlib
+import dataclasses
+import json
+
+import numpy as np
+import pytest
+from kernels import HOST
+from PIL import Image
+from tiny_models import SIZES, picture
+
+from tvm_mrcnn import Module, agreement, cli, compile, compile_model, evaluate
+from tvm_mrcnn.compiler import reduction
+from tvm_mrcnn.model.precision import FLOAT, Reduced, Statistics
+from tvm_mrcnn.ops.coding import BFLOAT16
+from tvm_mrcnn.schedules.llvm import conv, dot
+
+needs_int8 = pytest.mark.skipif("int8" not in reduction.precisions(HOST), reason="this CPU cannot speed up int8")
+pytestmark = pytest.mark.filterwarnings("ignore:The file does not record BatchNorm's epsilon")
+
+
+@pytest.fixture
+def command(capsys, tiny_checkpoint, tmp_path):
+    def run(*arguments):
+        sizes = ["--min-size", SIZES["min_size"], "--max-size", SIZES["max_size"]]
+        with pytest.raises(SystemExit) as end:
+            cli.run(
+                compile.main, list(map(str, ["--weights", tiny_checkpoint, *sizes, "-o", tmp_path / "out", *arguments]))
+            )
+        return end.value.code, " ".join("".join(capsys.readouterr()).split())
+
+    return run
+
+
+@needs_int8
+def test_compile_calibrates_and_reports(command, tiny_artifact, tmp_path):
+    """A random network amplifies rounding noise layer by layer, so accuracy is tested on the trained ones below."""
+    (photos := tmp_path / "photos").mkdir()
+    for seed in range(10):
+        Image.fromarray(picture(96, 128, seed)).save(photos / f"{seed}.PNG")
+    (photos / "broken.jpg").write_text("no picture")
+    status, text = command("--precision", "int8", "--calibrate", photos)
+    assert status == 0
+    assert "broken.jpg" in text and "from 8 pictures" in text and "on 2 pictures set aside" in text
+
+    held_out = [picture(96, 128, seed) for seed in (1, 6)]
+    report = agreement.compare(*(Module.load(folder)(held_out) for folder in (tmp_path / "out", tiny_artifact)), "int8")
+    assert str(report) in text
+    assert ("is poor" in text) == (not report.ok)
+    assert sorted(path.name for path in (tmp_path / "out").iterdir()) == sorted(
+        path.name for path in tiny_artifact.iterdir()
+    )
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["--precision", "int8", "--target", "x86-64-v2"], "cannot speed up int8. Use --precision fp32."),
+        (["--precision", "bf16", "--target", "x86-64-v3"], "cannot speed up bf16. Use --precision fp32 or int8."),
+        (["--precision", "int8", "--target", "x86-64-v3"], "needs --calibrate DIR"),
+        (["--precision", "int8", "--target", "x86-64-v3", "--calibrate", "{}/missing"], "is not a folder"),
+        (["--precision", "int8", "--target", "x86-64-v3", "--calibrate", "{}"], "holds 0 readable pictures"),
+        (["--calibrate", "{}"], "not fp32"),
+    ],
+)
+@pytest.mark.skipif(HOST.machine != "x86_64", reason="names x86 targets")
+def test_requests_that_cannot_work(command, tmp_path, arguments, message):
+    (tmp_path / "cut off.jpg").write_bytes(b"\xff\xd8\xff")
+    status, text = command(*(argument.format(tmp_path) for argument in arguments))
+    assert status == 1 and message in text
+    assert not (tmp_path / "out").exists()
+
+
+def test_sensitive_layers_stay_float():
+    ones = np.ones(16, np.float32)
+    plan = Reduced(
+        {"usual": Statistics(6 * ones, ones / 2, ones, 10**5), "spiky": Statistics(900 * ones, ones / 2, ones, 10**5)}
+    )
+    usual = plan.storage("usual", "relu", 16)
+    assert usual.dtype == "uint8" and plan.storage("spiky", "relu", 16) is FLOAT
+
+    # One large weight on a channel that never varies leaves the others nothing but rounding error.
+    source = dataclasses.replace(usual, statistics=Statistics(6 * ones, ones, np.append(1, 2 * ones[1:]), 10**5))
+    weight = np.random.default_rng(0).normal(size=(4, 16, 1, 1))
+    assert not plan.folded("even", weight, np.zeros(4), source, FLOAT, exact=False)[2]
+    weight[:, 0] = 1000
+    assert plan.folded("lopsided", weight, np.zeros(4), source, FLOAT, exact=False)[2]
+    assert plan.kept_float == {"spiky", "lopsided"}
+
+
+@contextlib.contextmanager
+def bfloat16_anywhere():
+    """Where the CPU lacks the instruction, ordinary arithmetic does the same sums in the same kernels."""
+    with pytest.MonkeyPatch.context() as patch:
+        if "bf16" not in reduction.precisions(HOST):
+            real, stand_in = dot.instruction_for, dot._bfloat16("unused", HOST.lanes)
+            for module in (dot, reduction):
+                patch.setattr(module, "instruction_for", lambda t, on: stand_in if t == BFLOAT16 else real(t, on))
+            patch.setattr(conv, "use", lambda *arguments: None)
+        yield
+
+
+@pytest.mark.parametrize(
+    ("name", "precision"),
+    [
+        pytest.param("demo", "int8", marks=[needs_int8, pytest.mark.shared]),
+        *(pytest.param(name, "int8", marks=[needs_int8, pytest.mark.full]) for name in ("torchvision", "mmdet_dcnv2")),
+        *(pytest.param(name, "bf16", marks=pytest.mark.full) for name in ("demo", "torchvision", "mmdet_dcnv2")),
+    ],
+)
+def test_accuracy_on_every_pedestrian_photo(name, precision, shared, standin, standin_artifact, tmp_path):
+    if name == "demo":
+        model, options, exact = name, {}, compile_model(name, out=tmp_path / "fp32")
+    else:
+        model, exact = standin(name) / "model.pth", standin_artifact(name)
+        options = {"min_size": 320, "max_size": 512}
+    photos = shared / "data/coco/train" if precision == "int8" else None
+    with bfloat16_anywhere():
+        reduced = compile_model(model, out=tmp_path / precision, precision=precision, calibrate=photos, **options)
+    if precision == "int8" and name != "demo":
+        assert sum(path.stat().st_size for path in reduced.iterdir()) <= model.stat().st_size / 2
+
+    data = shared / "data/pennfudan"
+    parts = [json.loads((data / f"{split}.json").read_text()) for split in ("train", "val")]
+    images, annotations = [], []
+    for split, part in zip(("train", "val"), parts, strict=True):
+        ids = {image["id"]: len(images) + index for index, image in enumerate(part["images"], 1)}
+        images += [
+            {**image, "id": ids[image["id"]], "file_name": f"{split}/{image['file_name']}"} for image in part["images"]
+        ]
+        annotations += [{**row, "image_id": ids[row["image_id"]]} for row in part["annotations"]]
+    annotations = [{**row, "id": index} for index, row in enumerate(annotations, 1)]
+    (tmp_path / "all.json").write_text(json.dumps({**parts[0], "images": images, "annotations": annotations}))
+
+    found, scores = [], []
+    for artifact in (reduced, exact):
+        with Module.load(artifact) as module:
+            found.append([module(data / image["file_name"], score_threshold=0.3) for image in images])
+        assert (
+            evaluate.main(list(map(str, [artifact, tmp_path / "all.json", data, "--json", tmp_path / "ap.json"]))) == 0
+        )
+        scores.append([json.loads((tmp_path / "ap.json").read_text())[kind]["AP"] for kind in ("box", "mask")])
+    report = agreement.compare(*found, precision)
+    print(f"RESULT {name} {precision}: {report}; box and mask AP {scores[0]}, at fp32 {scores[1]}")
+    assert report.ok, report
+    np.testing.assert_allclose(*scores, rtol=0, atol=1)
