@@ -3,6 +3,7 @@
 import dataclasses
 import hashlib
 import json
+import lzma
 import platform
 import shutil
 import tempfile
@@ -11,8 +12,6 @@ from collections import Counter
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
-
-import numpy as np
 
 from tvm_mrcnn.compiler import export, logs
 from tvm_mrcnn.errors import InputError
@@ -25,6 +24,7 @@ from tvm_mrcnn.tuning.run import BATCH, Budget, workshop
 from tvm_mrcnn.tuning.stopwatch import Built
 
 MOST_BYTES = 40 << 20  # so that a round and this project travel together within 64 MiB
+_FAST_AND_FAR_SIGHTED = {"id": lzma.FILTER_LZMA2, "preset": 1, "dict_size": 16 << 20}  # weights repeat far apart
 _PACKAGE = Path(__file__).parents[1]
 # What the script imports, but for the packages' `__init__` files, which would bring in more.
 _SOURCES = {
@@ -118,9 +118,9 @@ class _Bundle:
 
     def _compressed(self, name: str) -> str:
         """Many candidates pack their weights alike, and then share a file."""
-        digest = hashlib.sha256((self._built / name).read_bytes()).hexdigest()[:16]
-        if not (path := self.folder / offline.KERNELS / f"{digest}.npz").exists():
-            np.savez_compressed(path, array=np.load(self._built / name))
+        content = (self._built / name).read_bytes()
+        if not (path := self.folder / offline.KERNELS / f"{hashlib.sha256(content).hexdigest()[:16]}.npy.xz").exists():
+            path.write_bytes(lzma.compress(content, filters=[_FAST_AND_FAR_SIGHTED]))
         return path.name
 
 

@@ -1,5 +1,7 @@
 """Checking a candidate kernel against the default one, and timing the two in turns. This needs no compiler."""
 
+import io
+import lzma
 import math
 import statistics
 from dataclasses import dataclass
@@ -154,8 +156,7 @@ class _Course:
 def _read_array(path: Path) -> np.ndarray:
     if path.suffix == ".npy":
         return np.load(path, mmap_mode="c")
-    with np.load(path) as archive:
-        return archive["array"]
+    return np.load(io.BytesIO(lzma.decompress(path.read_bytes())))
 
 
 def _agree(found: np.ndarray, expected: np.ndarray) -> bool:
