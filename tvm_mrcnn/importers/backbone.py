@@ -13,10 +13,12 @@ from tvm_mrcnn.errors import CheckpointError
 from tvm_mrcnn.importers import lowering
 from tvm_mrcnn.importers.lowering.emitter import Emitter
 from tvm_mrcnn.importers.lowering.sizes import simple
-from tvm_mrcnn.importers.lowering.values import CHANNELS_LAST, Matrix, Source, from_matrix
-from tvm_mrcnn.importers.network import Network, Node
+from tvm_mrcnn.importers.lowering.values import CHANNELS_LAST, Matrix, Source, from_matrix, view
+from tvm_mrcnn.importers.network import Input, Network, Node
 from tvm_mrcnn.model.backbone import Pooled, Pyramid
 from tvm_mrcnn.model.layers import Layers, Map
+
+_FRAMED = Input("the picture with its border", "float32", ())
 
 
 @dataclass(frozen=True)
@@ -33,12 +35,14 @@ class ImportedBackbone:
 
     def __init__(self, network: Network, pooling: Mapping[str, Pooling]) -> None:
         self._pooling = pooling
-        self.border, self._network = 0, network
+        self.border, nodes = 0, network.nodes
         if stem := _stem(network):
             # The picture brings this convolution's padding along, as it does for a checkpoint's.
             self.border = stem.attributes.get("pads", [0])[0]
-            changed = dataclasses.replace(stem, attributes={**stem.attributes, "pads": [0] * 4, "stem": True})
-            self._network = network.with_nodes([changed if node is stem else node for node in network.nodes])
+            attributes = {**stem.attributes, "pads": [0] * 4, "stem": True}
+            changed = dataclasses.replace(stem, inputs=(_FRAMED.name, *stem.inputs[1:]), attributes=attributes)
+            nodes = [changed if node is stem else node for node in nodes]
+        self._network = dataclasses.replace(network, inputs=[*network.inputs, _FRAMED], nodes=nodes)
 
     def pyramid(self, layers: Layers, picture: Map) -> Pyramid:
         variables: dict[tirx.Var, None] = {}
@@ -46,8 +50,10 @@ class ImportedBackbone:
             tvm_ffi.structural_walk(side, (tirx.Var, lambda variable: variables.update({variable: None})))
         low = Emitter(layers, list(variables), usual_must_fit=True)
         shape = (1, picture.channels, simple(picture.height), simple(picture.width))
-        x = from_matrix(Matrix(Source(lambda: picture.tensor), padded=False), shape, CHANNELS_LAST)
-        maps = [low.map(output) for output in lowering.lower(low, self._network, [x])]
+        framed = from_matrix(Matrix(Source(lambda: picture.tensor), padded=False), shape, CHANNELS_LAST)
+        inner = (*shape[:2], *(simple(side - 2 * self.border) for side in shape[2:]))
+        x = view(framed, inner, lambda i: [*i[:2], i[2] + self.border, i[3] + self.border], CHANNELS_LAST)
+        maps = [low.map(output) for output in lowering.lower(low, self._network, [x, framed])]
         wanted = layers.weights([*layers.numbered("rpn.conv{}"), "rpn.objectness"][0])[0].shape[1]
         if any(level.channels != wanted for level in maps):
             found = [level.channels for level in maps]
@@ -63,9 +69,9 @@ class ImportedBackbone:
 
 
 def _stem(network: Network) -> Node | None:
-    """The convolution that alone looks at the picture, if it is of the usual kind."""
-    users = [node for node in network.nodes if network.inputs[0].name in node.inputs]
-    if len(users) != 1 or users[0].op != "Conv":
+    """The convolution that first reads the picture, if it is of the usual kind."""
+    users = [node for node in network.nodes if node.op == "Conv" and node.inputs[0] == network.inputs[0].name]
+    if not users:
         return None
     settings: Any = users[0].attributes
     plain = settings.get("group", 1) == 1 and settings.get("auto_pad", "NOTSET") == "NOTSET"

@@ -51,8 +51,9 @@ def is_detector(network: Network) -> bool:
 def load(
     network: Network, overrides: Mapping[str, Any], class_names: ClassNames, source: Mapping[str, Any]
 ) -> ModelSpec:
+    parts = Parts(settings=_size_limits(_Graph(network)))
     network = rewrites.simplified(network)
-    graph, parts = _Graph(network), Parts()
+    graph = _Graph(network)
     try:
         maps = _read_rpn(graph, parts)
         picture = _read_transform(graph, parts)
@@ -204,6 +205,17 @@ def _read_rpn(graph: _Graph, parts: Parts) -> list[str]:
     return maps
 
 
+def _size_limits(graph: _Graph) -> dict[str, float]:
+    """From min(min_size / short, max_size / long), which is all constants in a file traced at a fixed size."""
+    resize = next((node for node in graph.nodes if node.op == "Resize"), None)
+    scale, found = graph.before(resize, "Min", _MOVING | {"Floor", "Mul"}), {}
+    for name, tensor in zip(("min_size", "max_size"), scale.inputs if scale else (), strict=False):
+        limit = graph.producers.get(tensor)
+        if limit and limit.op in ("Mul", "Div") and (value := graph.number(limit)):
+            found[name] = value
+    return found
+
+
 def _read_transform(graph: _Graph, parts: Parts) -> str:
     """Returns the backbone's input."""
     resize = next((node for node in graph.nodes if node.op == "Resize"), None)
@@ -224,11 +236,6 @@ def _read_transform(graph: _Graph, parts: Parts) -> str:
             parts.problems.append(("a step before torchvision's own transform", node_before.name))
         tensor = node_before.inputs[0]
 
-    scale = graph.before(resize, "Min", _MOVING | {"Floor", "Mul"})
-    for name, tensor in zip(("min_size", "max_size"), scale.inputs if scale else (), strict=False):
-        limit = graph.producers.get(tensor)
-        if limit and limit.op in ("Mul", "Div") and (value := graph.number(limit)):
-            settings[name] = value
     ceiling = graph.before(padding[0], "Ceil", _MOVING | {"Sub", "Mul"})
     if divisor := graph.number(graph.before(ceiling, "Div", set())):
         settings["size_divisor"] = divisor

@@ -96,7 +96,8 @@ def _is_plain(part: Any, kind: type, path: str, parts: Parts) -> bool:
     else:
         own = [base for base in kind.__mro__ if base not in (nn.Module, object)]
         methods = {name for base in own for name, value in vars(base).items() if inspect.isfunction(value)}
-        methods = {name for name in methods - _HARMLESS if not name.startswith("__")} | {"__call__"}
+        methods = {name for name in methods - _HARMLESS if not name.startswith("__")}
+        methods |= {"__call__"} if isinstance(part, nn.Module) else set()
         for name in sorted(methods):
             if inspect.getattr_static(part, name, None) is not inspect.getattr_static(kind, name, None):
                 problems.append(f"{type(part).__name__} with its own {name}()")

@@ -11,6 +11,7 @@ import tvm
 import tvm_ffi
 from tvm import relax, te, tirx
 
+from tvm_mrcnn.errors import Error
 from tvm_mrcnn.ops.compute import Compute, Expr, Tiled, size, substituted
 from tvm_mrcnn.ops.kernel import Kernel
 
@@ -63,7 +64,11 @@ class Graph:
     @contextlib.contextmanager
     def function(self) -> Iterator[None]:
         with self._builder.function("main"):
-            yield
+            try:
+                yield
+            except Error:
+                self._builder._end_block()  # TVM would print a warning about it, after the user's error
+                raise
 
     def finish(self, inputs: Sequence[relax.Var], outputs: Sequence[Tensor]) -> None:
         weights = [variable for group in self._weights.values() for variable, _ in group]

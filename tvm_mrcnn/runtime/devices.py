@@ -1,6 +1,7 @@
 """Where tensors live. This is all that differs between back ends at run time."""
 
 import contextlib
+import math
 import mmap
 from typing import Any, Protocol
 
@@ -16,6 +17,7 @@ Tensor = Any  # tvm_ffi.Tensor, which cannot be imported before `libraries.load_
 _CPU, _NAIVE_ALLOCATOR = 1, 1
 _HUGE_PAGE = 2 << 20
 _MADV_WIPEONFORK = 18
+_MAP_NORESERVE = 0x4000  # the workspace has room for max_detections, and only the pages that are used cost memory
 
 
 class Device(Protocol):
@@ -60,7 +62,9 @@ class Cpu:
 
     def upload(self, array: np.ndarray) -> Tensor:
         room = np.empty(array.nbytes + ALIGNMENT, np.uint8)
-        aligned = np.ndarray(array.shape, array.dtype, room, -room.ctypes.data % ALIGNMENT)
+        # Spelled out, since NumPy's own strides for an empty array are not the ones that kernels expect.
+        strides = [array.itemsize * math.prod(array.shape[axis + 1 :]) for axis in range(array.ndim)]
+        aligned = np.ndarray(array.shape, array.dtype, room, -room.ctypes.data % ALIGNMENT, strides)
         aligned[...] = array
         return self._ffi.from_dlpack(aligned)
 
@@ -70,7 +74,7 @@ class Cpu:
 
     def workspace(self, size: int) -> Tensor:
         try:
-            memory = mmap.mmap(-1, (size // _HUGE_PAGE + 1) * _HUGE_PAGE, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
+            memory = mmap.mmap(-1, (size // _HUGE_PAGE + 1) * _HUGE_PAGE, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | _MAP_NORESERVE)
         except (OSError, OverflowError):
             raise Error(
                 f"There is no room for {size >> 20} MiB of working memory. "

@@ -18,7 +18,7 @@ from tvm_mrcnn.ops.arguments import pair
 from tvm_mrcnn.ops.compute import Expr, Tiled, f32, placed
 from tvm_mrcnn.ops.conv import Conv
 from tvm_mrcnn.ops.deform_sampling import Deformation
-from tvm_mrcnn.ops.packing import Packing
+from tvm_mrcnn.ops.packing import Packing, repacked
 from tvm_mrcnn.ops.roi_pool import RoiPool, Samples
 
 
@@ -164,7 +164,7 @@ def _with_late_weight(low: Emitter, op: Conv, x: Map, offsets: Tensor, weight: V
         raise Unfit("a weight that is not a constant needs the precision fp32")
     rows = product([x.images, *op.window.output_size(x.height, x.width)])
     packing = Packing(op, int(low.graph.kernel(op, rows).func.params[2].shape[-1]))
-    packed = low.graph.call(packing, low.layer, [low.array(weight)], [], tensor_type(packing.packed_shape))
+    packed = low.graph.compute(repacked, low.array(weight), op=packing)
     no_bias = low.graph.constant(low.unique(low.layer), np.zeros(op.stored_outputs, np.float32))
     inputs, result = [x.tensor, offsets, packed, no_bias], tensor_type((rows, op.stored_outputs))
     return low.graph.call(op, low.layer, inputs, (x.images, x.height, x.width), result)
