@@ -26,32 +26,38 @@ from tvm_mrcnn.benchmarks.peers.source import Source
 from tvm_mrcnn.runtime import host, read_picture
 
 _SAMPLE = Path(pack.__file__).with_name("demo") / "sample.jpg"
-_START = "import json, sys, time\nmodel, path, threads = sys.argv[1], sys.argv[2], int(sys.argv[3])\n"
+_START = "import json, sys, time\nmodel, path, threads, pictures = *sys.argv[1:3], *map(int, sys.argv[3:])\n"
 _END = """
+boxes, scores, labels, masks = detect()
 ended = time.monotonic()
+for _ in range(pictures - 1):
+    detect()
 peak = int(open("/proc/self/status").read().split("VmHWM:")[1].split()[0]) * 1024
 print(json.dumps([ended, peak, boxes.tolist(), scores.tolist(), labels.tolist()]))
 """
 _OURS = """
 from tvm_mrcnn import Module
 module = Module.load(model, threads)
-found = module(path)
-boxes, scores, labels, masks = found.xyxy, found.confidence, found.class_id, [m.mask for m in found.box_masks]
+def detect():
+    found = module(path)
+    return found.xyxy, found.confidence, found.class_id, [mask.mask for mask in found.box_masks]
 """
 _ONNX_RUNTIME = f"""
 import numpy as np, onnxruntime
 from PIL import Image
-Window = lambda *fields: fields
-{inspect.getsource(paste.paste).replace("list[Window]", "list")}
+def Window(*fields): return fields
+{inspect.getsource(paste.paste)}
 {inspect.getsource(paste._weights)}
 options = onnxruntime.SessionOptions()
 options.intra_op_num_threads = threads
 options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
 session = onnxruntime.InferenceSession(model, options, providers=["CPUExecutionProvider"])
-picture = np.asarray(Image.open(path).convert("RGB"))
-boxes, scores, labels, probabilities = session.run(None, dict(picture=picture))
-masks = paste(boxes, probabilities[:, 0], *picture.shape[:2], 0.5)
+def detect():
+    picture = np.asarray(Image.open(path).convert("RGB"))
+    boxes, scores, labels, probabilities = session.run(None, dict(picture=picture))
+    return boxes, scores, labels, paste(boxes, probabilities[:, 0], *picture.shape[:2], 0.5)
 """
+_STEADY = 3  # pictures, after which ONNX Runtime has laid out its memory
 
 
 def environment(folder: Path, *requirements: str) -> Path:
@@ -71,12 +77,14 @@ def megabytes(path: Path) -> float:
     return sum(file.stat().st_size for file in files(path)) / 1e6
 
 
-def first_result(env: Path, code: str, model: Path, picture: Path, threads: int, evict: bool) -> dict[str, Any]:
+def first_result(
+    env: Path, code: str, model: Path, picture: Path, threads: int, evict: bool, pictures: int = 1
+) -> dict[str, Any]:
     """One new process. With `evict`, the environment and the model are dropped from the page cache first."""
     for file in files(env, model) if evict else ():
         with file.open("rb") as opened:
             os.posix_fadvise(opened.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
-    command = [env / "bin/python", "-I", "-c", _START + code + _END, model, picture, str(threads)]
+    command = [env / "bin/python", "-I", "-c", _START + code + _END, model, picture, threads, pictures]
     variables = os.environ | {"OPENBLAS_NUM_THREADS": "1", "ORT_DISABLE_TELEMETRY": "1"}
     started = time.monotonic()
     ended, peak, *answers = json.loads(subprocess.check_output([*map(str, command)], env=variables))
@@ -90,7 +98,7 @@ def main() -> None:
     parser.add_argument("--work", type=Path, required=True, help="a folder for the environments")
     parser.add_argument("--demo", type=Path, help="the demo model's artifact, for its peak memory")
     parser.add_argument("--threads", type=int, default=host.default_threads())
-    parser.add_argument("--runs", type=int, default=5)
+    parser.add_argument("--runs", type=int, default=3)
     args = parser.parse_args()
     work, manifest = args.work.absolute(), Manifest.read(args.artifact)
 
@@ -98,7 +106,7 @@ def main() -> None:
     ours = environment(work / "tvm_mrcnn", str(next((work / "pack").glob("*.whl"))))
     theirs = environment(work / "onnxruntime", f"onnxruntime=={metadata.version('onnxruntime')}", "pillow")
     exported = Source(manifest, None).onnx_file(read_picture(args.picture))
-    graph = Path(shutil.copyfile(onnx_runtime.convert(exported, args.threads), work / "model.onnx"))
+    graph = Path(shutil.copyfile(onnx_runtime.convert(exported, args.threads, None), work / "model.onnx"))
     os.sync()  # pages that are not written yet cannot be dropped
 
     sides = {"tvm_mrcnn": (ours, _OURS, work / "pack/model"), "onnxruntime": (theirs, _ONNX_RUNTIME, graph)}
@@ -109,12 +117,14 @@ def main() -> None:
                 runs.setdefault((name, evict), []).append(first_result(*side, args.picture, args.threads, evict))
 
     print(f"\n{args.threads} threads, median of {args.runs} new processes\n")
-    print("| | Install MB | Model MB | First result s, files cached | First result s, from disk | Peak MB |")
-    print("| --- " * 6 + "|")
-    for name, (env, _, model) in sides.items():
+    print("| | Install MB | Model MB | First result s, files cached | First result s, from disk | ", end="")
+    print(f"Peak MB, 1 picture | Peak MB, {_STEADY} pictures |\n" + "| --- " * 7 + "|")
+    for name, (env, code, model) in sides.items():
         cached, cold = (statistics.median(run["seconds"] for run in runs[name, evict]) for evict in (False, True))
         peak = statistics.median(run["peak"] for run in runs[name, False])
-        print(f"| {name} | {megabytes(env):.0f} | {megabytes(model):.0f} | {cached:.2f} | {cold:.2f} | {peak:.0f} |")
+        steady = first_result(env, code, model, args.picture, args.threads, False, _STEADY)["peak"]
+        sizes = f"{megabytes(env):.0f} | {megabytes(model):.0f}"
+        print(f"| {name} | {sizes} | {cached:.2f} | {cold:.2f} | {peak:.0f} | {steady:.0f} |")
     found, expected = (runs[name, False][0]["answers"] for name in sides)
     print(f"\nBoxes against ONNX Runtime's: {agreement.compare(found, expected, manifest.precision)}")
     print(f"The wheel: {megabytes(next((work / 'pack').glob('*.whl'))):.2f} MB")

@@ -176,6 +176,7 @@ def test_null_and_other_bad_handles(api, model, tiny_artifact):
         (lambda m: m["weights"][0].update(offset=4), "misplaced"),
         (lambda m: m["weights"][-1].update(shape=[2**40, 2**40]), "misplaced"),
         (lambda m: m.update(target=None), "damaged"),
+        (lambda m: m.update(arrays={"inputs": []}), "takes arrays"),
         (lambda m: m.pop("class_names"), "lacks class_names"),
     ],
 )

@@ -92,3 +92,15 @@ def test_bad_options(tiny_artifact, command, tmp_path, options):
 def test_a_wheel_that_pip_cannot_find(tmp_path):
     with pytest.raises(Error, match=r"pip could not fetch apache-tvm==0\.0 for aarch64"):
         downloads.download(["apache-tvm==0.0"], "aarch64", "3.10", tmp_path, "--no-index")
+
+
+def test_an_artifact_that_takes_arrays(command, tmp_path):
+    import torch
+
+    model = tvm_mrcnn.compile_model(torch.nn.Linear(4, 3).eval(), out=tmp_path / "a", example_inputs=torch.ones(2, 4))
+    status, text = command(pack, model, "-o", tmp_path / "out")
+    assert status == 0
+    assert "predict" not in text
+    status, text = command(verify, tmp_path / "out/model")
+    assert status == 0
+    assert "not run, since the artifact takes arrays" in text

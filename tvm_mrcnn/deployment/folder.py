@@ -38,7 +38,8 @@ def write(source: Path, out: Path, offline: bool, python: str | None, progress: 
         if offline:
             progress(f"Fetching the dependencies for Python {python}")
             downloads.download(required, machine, python, folder / _WHEELS)
-        _write_files(folder / "c", _c_project(tvm, machine, cuda_major))
+        if not manifest.arrays:
+            _write_files(folder / "c", _c_project(tvm, machine, cuda_major))
         _copy_artifact(source, folder / _MODEL, manifest)
         readme = _readme(manifest, glibc, python if offline else None)
         (folder / "README.txt").write_text(readme, encoding="utf-8")
@@ -100,14 +101,16 @@ def _write_files(folder: Path, files: Files) -> None:
 def _readme(manifest: Manifest, glibc: tuple[int, int], offline_python: str | None) -> str:
     python = offline_python or "3.10 or newer"
     index = f"--no-index --find-links {_WHEELS} " if offline_python else ""
+    for_pictures = (
+        f"    tvm-mrcnn predict {_MODEL} PICTURE --draw drawn\n\n"
+        "For C or C++ with no Python, c/ is a CMake project: see c/include/tvm_mrcnn.h.\n"
+    )
     return (
-        f"A Mask R-CNN compiled for {manifest.target['name']}.\n"
+        f"A model compiled for {manifest.target['name']}.\n"
         f"It needs Linux on {manifest.target['machine']}, glibc {glibc[0]}.{glibc[1]} or newer, and Python {python}.\n"
         "In this folder on the device, with a virtual environment active:\n\n"
         f"    pip install {index}*.whl\n"
-        f"    tvm-mrcnn verify {_MODEL}\n"
-        f"    tvm-mrcnn predict {_MODEL} PICTURE --draw drawn\n\n"
-        "For C or C++ with no Python, c/ is a CMake project: see c/include/tvm_mrcnn.h.\n"
+        f"    tvm-mrcnn verify {_MODEL}\n{'' if manifest.arrays else for_pictures}"
     )
 
 

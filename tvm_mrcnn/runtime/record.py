@@ -24,7 +24,7 @@ _RESULTS = ("boxes", "scores", "class_ids", "windows", "bits")
 class Record:
     picture: np.ndarray  # decoded, since JPEG decoders differ
     results: dict[str, np.ndarray]
-    host_build: bool  # the results are those of an fp32 build for the compiling machine, not of the artifact itself
+    host_build: bool  # the results are those of a build for the compiling machine, not of the artifact itself
 
     @classmethod
     def take(cls, engine: Engine, picture: np.ndarray) -> "Record":
@@ -47,7 +47,8 @@ class Record:
     def compare(self, engine: Engine) -> agreement.Report:
         """Run the picture again, and compare."""
         found, expected = self.take(engine, self.picture)._answers(), self._answers()
-        if self.host_build and engine.manifest.precision != "fp32":
+        same_rounding = not self.host_build and engine.manifest.target["device"] == "cpu"  # GPUs differ in theirs
+        if engine.manifest.precision != "fp32" and not same_rounding:
             return agreement.compare(found, expected, engine.manifest.precision)
         scores = expected.confidence
         cut = float(scores[_COMPARED]) if len(scores) > _COMPARED else -1.0

@@ -29,6 +29,8 @@ def machine(engine: Engine) -> Finding:
 
 
 def built_in_picture(engine: Engine) -> Finding:
+    if engine.manifest.arrays:
+        return Finding(True, "not run, since the artifact takes arrays")
     if RECORD not in engine.manifest.files:
         raise ArtifactError(f"{engine.folder} holds no recorded results to compare with. Recompile the model.")
     record = Record.read(engine.folder)

@@ -27,6 +27,7 @@ def find_photos(folder: str) -> list[Source]:
 
 
 def against_torchvision(engine: Engine, sources: list[Source], weights: str | None) -> Finding:
+    engine.manifest.require_detector(engine.folder)
     compare = _comparer(engine, weights)
     reports, skipped = [], 0
     with Progress(len(sources)) as progress:

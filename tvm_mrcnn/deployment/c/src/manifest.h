@@ -51,6 +51,9 @@ class Manifest {
     try {
       const ffi::Any root = ffi::json::Parse(text);
       CheckVersions(root);
+      if (const auto arrays = root.cast<ffi::json::Object>().Get(ffi::String("arrays")); arrays && *arrays != nullptr) {
+        throw Failure(folder.string(), " takes arrays, not pictures. Call it from Python.");
+      }
       CheckProcessor(Get(root, "target"));
       CheckFiles(Get(root, "files"));
       ReadSettings(root);
