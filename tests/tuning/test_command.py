@@ -109,6 +109,7 @@ def test_compile_uses_logs_and_gives_the_same_answers(tmp_path, target, tiny_che
         (["--export", "."], "left alone"),
         (["--export", "file/round"], "Cannot write"),
         (["--import", "."], "holds no results"),
+        (["--precision", "int8"], "cannot be tuned"),
         (["--plot", "plot.docx"], "--plot takes"),
         (["--op", "roi_aling"], "Did you mean roi_align"),
         (["--op", "conv2d", "--shape", "1,2,3"], "N,C,H,W"),

@@ -24,6 +24,8 @@ _USUAL_MINUTES, _USUAL_ROUND = 10, 400
 
 
 def run(args: argparse.Namespace, started: float) -> int:
+    if args.precision not in ("fp32", "fp16"):
+        raise InputError(f"The {args.precision} kernels cannot be tuned. Compile them as they are, or tune at fp32.")
     _check_plot(args.plot)
     target, folder = build.check_target(args.target, args.precision), args.tuning_logs or logs.default_folder()
     if args.export:
