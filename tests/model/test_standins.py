@@ -1,5 +1,7 @@
 """The torchvision stand-ins against torchvision, run live on the validation photos."""
 
+from collections import Counter
+
 import numpy as np
 import pytest
 import torch
@@ -58,3 +60,21 @@ def test_extreme_sizes(compare, shared):
     photo = Image.open(sorted(shared.glob("data/pennfudan/val/*"))[0])
     pictures = [np.array(photo.resize(size)) for size in [(1, 1), (2000, 40), (40, 2000), (4000, 3000)]]
     assert compare("torchvision", (320, 512), pictures).expected > 0
+
+
+@pytest.mark.shared
+@pytest.mark.parametrize("name", ["maskrcnn_benchmark", "mmdet", "detectron2"])
+def test_class_order_and_the_cap(shared, standin_artifact, name):
+    """All stand-ins are conversions of one model, so with no threshold they favour the same classes, by name."""
+
+    def votes(artifact):
+        module, total = Module.load(artifact), Counter()
+        for path in sorted(shared.glob("data/coco/val/*"))[:3]:
+            assert len(module(path, score_threshold=0)) == 100
+            found = module(path, score_threshold=0, max_detections=150)
+            assert len(found) == 150 and (np.diff(found.confidence) <= 0).all()
+            total.update(found.class_name[found.class_name != "person"].tolist())
+        return total
+
+    ours, torchvisions = votes(standin_artifact(name)), votes(standin_artifact("torchvision"))
+    assert (ours & torchvisions).total() > torchvisions.total() / 2 > 5

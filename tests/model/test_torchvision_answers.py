@@ -46,7 +46,13 @@ def test_pictures_one_pixel_high(tiny_artifact, shape):
 
 
 VARIANTS = {
-    "v2 heads, ResNeXt, odd width": {"v2": True, "groups": 4, "width": 40, "classes": 17},
+    "v2 heads, ResNeXt, odd width, no padding": {
+        "v2": True,
+        "groups": 4,
+        "width": 40,
+        "classes": 17,
+        "size_divisible": 1,
+    },
     "basic blocks, one class, one channel, thin anchors": {
         "basic": True,
         "classes": 1,
@@ -61,7 +67,7 @@ VARIANTS = {
 @pytest.mark.parametrize("variant", VARIANTS)
 def test_other_architectures(variant, tmp_path):
     options = VARIANTS[variant]
-    model, settings = mask_rcnn_model(seed=2, **options), dict(SIZES)
+    model, settings = mask_rcnn_model(seed=2, **options), {**SIZES, "size_divisor": options.get("size_divisible", 32)}
     if "anchors" in options:
         settings |= dict(zip(("anchor_sizes", "aspect_ratios"), options["anchors"], strict=True))
         settings |= {"pixel_mean": options["image_mean"], "pixel_std": options["image_std"]}
@@ -136,3 +142,14 @@ def test_stage_by_stage(between_stages, tiny_model, shape):
     pooled = heads.mask_roi_pool(features, [torch.tensor(boxes) / scale], images.image_sizes)
     want = heads.mask_predictor(heads.mask_head(pooled)).sigmoid()[np.arange(len(labels)), labels]
     np.testing.assert_allclose(probabilities, want, atol=2e-3)
+
+
+def test_no_proposals(tiny_model, tmp_path):
+    spec = checkpoints.from_state(tiny_model.state_dict(), {**SIZES, "rpn_min_size": 100})
+    module = Module.load(compile_model(spec, out=tmp_path / "artifact"))
+    assert module(picture(96, 128)).mask.shape == (0, 96, 128)
+
+
+def test_a_limit_far_beyond_the_candidates(tiny_artifact):
+    found = Module.load(tiny_artifact)(picture(96, 128), max_detections=10**12)
+    assert 100 < len(found) <= 3000

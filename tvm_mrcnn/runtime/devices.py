@@ -74,7 +74,9 @@ class Cpu:
 
     def workspace(self, size: int) -> Tensor:
         try:
-            memory = mmap.mmap(-1, (size // _HUGE_PAGE + 1) * _HUGE_PAGE, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | _MAP_NORESERVE)
+            memory = mmap.mmap(
+                -1, (size // _HUGE_PAGE + 1) * _HUGE_PAGE, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | _MAP_NORESERVE
+            )
         except (OSError, OverflowError):
             raise Error(
                 f"There is no room for {size >> 20} MiB of working memory. "
