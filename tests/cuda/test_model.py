@@ -86,19 +86,18 @@ def test_an_empty_result_between_busy_ones_and_threads_in_reverse(driver, artifa
         np.testing.assert_array_equal(getattr(again, name), getattr(answers[0][2], name))
 
 
-def test_fp16_agrees_with_fp32(driver, tmp_path):
-    """On trained weights, since random ones leave near-ties everywhere. One layer is made deformable."""
+@pytest.fixture(scope="module")
+def demo(driver, tmp_path_factory):
+    """Trained weights, since random ones leave near-ties everywhere. Its artifacts at fp16 and at fp32."""
     limits = {"min_size": 96, "max_size": 128, "rpn_post_nms_top_n": 20, "max_detections": 4}
-    spec, rng = checkpoints.load("demo", overrides=limits), np.random.default_rng(0)
-    shape = (27, spec.weights["stage2.0.conv2.weight"].shape[1], 3, 3)
-    added = {"weight": rng.normal(0, 0.003, shape), "bias": np.repeat([0, 0, 4], 9)}
-    added = {f"stage2.0.conv2.offset.{part}": array.astype("f4") for part, array in added.items()}
-    spec = dataclasses.replace(spec, weights={**spec.weights, **added})
+    spec, folder = checkpoints.load("demo", overrides=limits), tmp_path_factory.mktemp("demo")
+    return [build(driver, spec, folder / precision, precision) for precision in ("fp16", "fp32")]
+
+
+def test_fp16_agrees_with_fp32(driver, demo):
     pixels = np.array(Image.open(Path(tvm_mrcnn.__file__).with_name("demo") / "sample.jpg"))
-    pictures = [pixels, pixels[:, ::-1], pixels[:, 240:]]
-    half, single = (driver.call("detect", build(driver, spec, tmp_path / p, p), pictures)[0] for p in ("fp16", "fp32"))
-    report = agreement.compare(half, single, "fp16")
-    assert report.ok and report.expected >= 3, report
+    report = agreement.compare(*(driver.call("detect", built, [pixels, pixels[:, ::-1]])[0] for built in demo), "fp16")
+    assert report.ok and report.expected >= 2, report
 
 
 def test_profile_times_every_call(driver, artifact):

@@ -122,9 +122,9 @@ def with_torch_ops(tests, arguments):
     from cuda_standin import StandIn
     from cuda_standin.torch_ops import posing_as_cuda
 
-    with StandIn(os.environ["STANDIN_TWINS"]).twins(real=False), posing_as_cuda(STREAM):
-        with contextlib.redirect_stdout(io.StringIO()) as output:
-            status = pytest.main([*tests, "-q", "--capture=sys", "--tb=short", "-p", "no:cacheprovider", *arguments])
+    output, twins = io.StringIO(), StandIn(os.environ["STANDIN_TWINS"]).twins(real=False)
+    with twins, posing_as_cuda(STREAM), contextlib.redirect_stdout(output):
+        status = pytest.main([*tests, "-q", "--capture=sys", "--tb=short", "-p", "no:cacheprovider", *arguments])
     return int(status), output.getvalue(), counter("launches"), counter("last_stream") == STREAM
 
 

@@ -1,0 +1,1 @@
+"""The two halves of gpu_check.py, and what they share."""
