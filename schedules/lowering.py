@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, TypeAlias
 
 import tvm
 import tvm_ffi
@@ -10,7 +10,8 @@ from tvm import s_tir, tirx
 
 from tvm_mrcnn.ops.compute import PLACED, Compute, Expr, i64
 
-Loop = Block = Any  # a schedule's handles
+Loop: TypeAlias = Any  # a schedule's handles
+Block: TypeAlias = Any
 # Made from the kernel's buffers by name: its inputs, "output", and each stage's, cut down to the part that is live.
 Statement = Callable[[Mapping[str, tirx.Buffer]], tirx.Stmt]
 

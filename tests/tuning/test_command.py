@@ -8,9 +8,9 @@ import time
 
 import pytest
 
-from tvm_mrcnn import Module, agreement, compile_model, cuda_driver, tune
+from tvm_mrcnn import Module, agreement, compile_model, cuda_driver, targets, tune
 from tvm_mrcnn.artifact import Manifest
-from tvm_mrcnn.compiler import build, logs
+from tvm_mrcnn.compiler import build, logs, reduction
 from tvm_mrcnn.errors import Error
 from tvm_mrcnn.schedules.llvm.winograd import WinogradKnobs
 from tvm_mrcnn.tuning import rounds
@@ -102,6 +102,18 @@ def test_compile_uses_logs_and_gives_the_same_answers(tmp_path, target, tiny_che
     assert report.ok and report.expected > 0, report
 
 
+@pytest.mark.shared
+def test_int8_kernels_are_tuned_without_photos(tiny_checkpoint, tmp_path, logged):
+    if "int8" not in reduction.precisions(targets.resolve("llvm")):
+        pytest.skip("this CPU cannot speed up int8")
+    model = ["--weights", str(tiny_checkpoint), "--min-size", "96", "--precision", "int8"]
+    kernels = ["--kernel", "stage1.0.conv3", "--kernel", "fpn.output0"]
+    assert tune.main([*model, *kernels, "--trials", "8", "--tuning-logs", str(tmp_path)]) == 0
+    records = logged(tmp_path)
+    assert {record["op"]["coding"]["output"] for record in records} == {"uint8", "int8"}
+    assert len(records) == 10 and not any(record["error"] for record in records)
+
+
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
@@ -109,7 +121,7 @@ def test_compile_uses_logs_and_gives_the_same_answers(tmp_path, target, tiny_che
         (["--export", "."], "left alone"),
         (["--export", "file/round"], "Cannot write"),
         (["--import", "."], "holds no results"),
-        (["--precision", "int8"], "cannot be tuned"),
+        ([*CONV, "--precision", "int8"], "Leave out --op"),
         (["--plot", "plot.docx"], "--plot takes"),
         (["--op", "roi_aling"], "Did you mean roi_align"),
         (["--op", "conv2d", "--shape", "1,2,3"], "N,C,H,W"),

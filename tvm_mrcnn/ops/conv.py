@@ -224,7 +224,7 @@ def _columns(
     x: te.Tensor, op: Conv, extent: tuple[Expr, Expr], grid: tuple, pixel: Callable, position: Callable
 ) -> te.Tensor:
     """The input values under each output pixel's window."""
-    window, (height, width) = op.window, extent
+    window, width = op.window, extent[1]
     shape = (*grid, *window.kernel, op.stored_channels)
     if op.contiguous:
         down, across = window.kernel
@@ -234,7 +234,7 @@ def _columns(
 
         return te.compute(shape, in_place, "columns")
     if not op.gathers:
-        corner = te.compute(grid, lambda b, t, r: window.source_row(*position(b, t, r), 0, 0, *extent), "origin")
+        corner = te.compute(grid, lambda b, t, r: window.source_row(position(b, t, r), 0, 0, extent), "origin")
         dy, dx = window.dilation
         return te.compute(
             shape,
@@ -242,7 +242,7 @@ def _columns(
             "columns",
         )
     origin = te.compute(
-        shape[:-1], lambda b, t, r, ky, kx: window.source_row(*position(b, t, r), ky, kx, height, width), "origin"
+        shape[:-1], lambda b, t, r, ky, kx: window.source_row(position(b, t, r), ky, kx, extent), "origin"
     )
     return te.compute(
         shape,

@@ -113,7 +113,8 @@ def modulated_deform_conv2d(
 
 def pool_of(fields: dict[str, Any]) -> RoiPool:
     """From its fields as JSON holds them."""
-    return RoiPool(**fields | {name: tuple(fields[name]) for name in ("size", "scales")})
+    tuples: dict[str, Any] = {name: tuple(fields[name]) for name in ("size", "scales")}
+    return RoiPool(**{**fields, **tuples})
 
 
 def shape_of(tensor: Any) -> list[Expr]:

@@ -36,8 +36,9 @@ class Window:
         """The input coordinate that tap `index` of an output coordinate reads."""
         return output * self.stride[axis] - self.padding[axis] + index * self.dilation[axis]
 
-    def source_row(self, image: Expr, y: Expr, x: Expr, ky: Expr, kx: Expr, height: Expr, width: Expr) -> Expr:
+    def source_row(self, output: tuple[Expr, Expr, Expr], ky: Expr, kx: Expr, extent: tuple[Expr, Expr]) -> Expr:
         """The row of the input map under a tap, or -1 in the padding."""
+        (image, y, x), (height, width) = output, extent
         top, left = self.tap(0, y, ky), self.tap(1, x, kx)
         row = (image * height + top) * width + left
         if not any(self.padding):

@@ -24,8 +24,8 @@ _USUAL_MINUTES, _USUAL_ROUND = 10, 400
 
 
 def run(args: argparse.Namespace, started: float) -> int:
-    if args.precision not in ("fp32", "fp16"):
-        raise InputError(f"The {args.precision} kernels cannot be tuned. Compile them as they are, or tune at fp32.")
+    if args.op and args.precision in ("int8", "bf16"):
+        raise InputError(f"At {args.precision} an operator's types follow from its model. Leave out --op.")
     _check_plot(args.plot)
     target, folder = build.check_target(args.target, args.precision), args.tuning_logs or logs.default_folder()
     if args.export:
@@ -106,8 +106,6 @@ def _history(args: argparse.Namespace, target: targets.Target) -> History:
 def _tasks(args: argparse.Namespace, target: targets.Target) -> list[Task]:
     settings = parsed_settings(args.set)
     if args.op:
-        if args.precision in ("int8", "bf16"):
-            raise InputError(f"At {args.precision} an operator's types follow from its model. Leave out --op.")
         return [operator_task(args.op, args.shape, settings, target, Dispatcher(target, args.precision).dtype)]
     _say(f"Reading {args.weights}" if args.weights else "No --weights given: reading the bundled demo model")
     weights = args.weights or "demo"

@@ -24,7 +24,7 @@ def calibration_file(manifest: Manifest, shape: tuple[int, ...]) -> Path:
 
     def stretched(path: Path) -> np.ndarray:
         planes = read_picture(path, shape[2]).transpose(2, 0, 1)
-        return np.stack([Image.fromarray(plane).resize(shape[1::-1]) for plane in planes], -1)
+        return np.stack([np.asarray(Image.fromarray(plane).resize((shape[1], shape[0]))) for plane in planes], -1)
 
     name = f"calibration-{cache.key(paths, shape)}.npy"
     return cache.cached(cache.root() / name, lambda path: np.save(path, np.stack([*map(stretched, paths)])))
