@@ -1,6 +1,8 @@
 """Models that several areas test with: the stand-ins of `../shared`, and a tiny seeded one."""
 
+import contextlib
 import os
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -37,8 +39,9 @@ def standin(shared):
             built = subprocess.run(command, capture_output=True, text=True)
             if built.returncode:
                 pytest.skip(f"the stand-in needs a model download: {built.stderr.splitlines()[-1]}")
-            (staging / name).rename(path)
-            staging.rmdir()
+            with contextlib.suppress(OSError):  # another test process was faster
+                (staging / name).rename(path)
+            shutil.rmtree(staging)
         return path
 
     return folder
