@@ -51,7 +51,7 @@ def note_agreement(folder, model):
     pictures = [photo(shape) for shape in SHAPES]
     with tvm_mrcnn.Module.load(folder / "imported") as module:
         report = agreement.compare(module(pictures), [reference.detect(model, picture) for picture in pictures])
-    (folder / "agreement.txt").write_text(f"{'same answers' if report.ok else 'DIFFERENT ANSWERS'}: {report}")
+    (folder / "agreement.txt").write_text(str(report))
 
 
 def prepare_backbone(name, folder):

@@ -47,6 +47,10 @@ def source_spec(manifest: Manifest, weights: str | None = None) -> ModelSpec:
     weights = weights or manifest.source.get("weights")
     if not weights:
         raise CheckpointError("The artifact was not compiled from a file. Save its weights, and give --weights.")
+    if weights.lower().endswith(".onnx"):
+        raise CheckpointError(
+            "torchvision's model cannot be rebuilt from an ONNX file. Give its checkpoint: --weights."
+        )
     if weights not in ("demo", *published.COCO) and not Path(weights).exists():
         raise CheckpointError(f"The checkpoint {weights} does not exist. Give its path with --weights.")
     return checkpoints.load(weights, overrides=manifest.config)

@@ -164,6 +164,8 @@ class Stages:
     def _rebuilt(self, node: Expr, known: dict[Any, Expr]) -> Expr:
         if isinstance(node, tirx.Cast):
             return self._value(node.value, known).astype(self._type(dtype_of(node)))
+        if isinstance(node, tirx.Let):
+            return self._value(node.body, {**known, node.var: self._named(self._value(node.value, known))})
         if isinstance(node, tirx.Not | tirx.BitwiseNot):
             return type(node)(self._value(node.a, known))
         if isinstance(node, tirx.Select):

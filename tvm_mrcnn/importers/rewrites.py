@@ -69,7 +69,8 @@ def _has_slope_one_sixth(node: Node) -> bool:
 
 def with_free_upsampling(network: Network) -> Network:
     """A trace at one size can leave a resize with a constant size. It gets that of the map that it is added to."""
-    readers, nodes, waiting = network.readers(), [], {}
+    readers, nodes = network.readers(), []
+    waiting: dict[str, Node] = {}
     for node in network.nodes:
         users = readers[node.outputs[0]]
         fixed = node.op == "Resize" and len(node.inputs) == 4 and node.inputs[3] in network.constants

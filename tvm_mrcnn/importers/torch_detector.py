@@ -207,7 +207,12 @@ def _layer(leaf: Any, path: str, parts: Parts) -> Layer:
     if kind != "fc":
         side, step = (2, 2) if kind == "upsample" else (leaf.kernel_size[0] | 1, 1)
         margin = (side - 1) // 2
-        wanted = {"kernel_size": [(side, side)], "stride": [(step, step)], "dilation": [(1, 1)], "groups": [1]}
+        wanted: dict[str, list[Any]] = {
+            "kernel_size": [(side, side)],
+            "stride": [(step, step)],
+            "dilation": [(1, 1)],
+            "groups": [1],
+        }
         wanted |= {"padding": [(margin, margin), "same"], "padding_mode": ["zeros"], "output_padding": [(0, 0)]}
         for name, values in wanted.items():
             if getattr(leaf, name) not in values:
@@ -252,14 +257,14 @@ def _export_backbone(backbone: nn.Module, config: ModelConfig) -> tuple[Exported
 def _check_any_size(program: ExportedProgram, config: ModelConfig) -> None:
     """The trace holds for the sizes that meet its guards. Those that only tell maps of one cell apart do no harm."""
     sides = torch_reader.user_inputs(program)[0].shape[2:]
-    if any(isinstance(side, int) or side.node.expr.is_number for side in sides):  # type: ignore[attr-defined]
+    if any(isinstance(side, int) or side.node.expr.is_number for side in sides):
         raise CheckpointError("The backbone works at one picture size only: torch.export found a side to be constant.")
-    height, width = (side.node.expr for side in sides)  # type: ignore[attr-defined]
+    height, width = (side.node.expr for side in sides)
     step, longest = config.size_divisor, max(config.max_size, _LEAST_SIDE)
     lengths = sorted({round_up(side, step) for side in range(_LEAST_SIDE // 2 + 1, longest + 1, 31)})
     short = round_up(max(min(config.min_size, config.max_size), _LEAST_SIDE // 2 + 1), step)
     shapes = [shape for side in lengths for shape in ((short, side), (side, short))]
-    for guard in {guard.expr for guard in sides[0].node.shape_env.guards}:  # type: ignore[attr-defined]
+    for guard in {guard.expr for guard in sides[0].node.shape_env.guards}:
         if guard.func.__name__ == "Unequality" and guard.rhs in (0, 1):
             continue
         for shape in shapes:

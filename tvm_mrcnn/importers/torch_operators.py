@@ -15,10 +15,10 @@ from tvm_mrcnn.importers.torch_writer import Writer, shape_of, type_of
 from tvm_mrcnn.ops.arguments import pair
 
 _END = 2**63 - 1
-_ON_SIZES = {
-    **{operator.add: "Add", operator.sub: "Sub", operator.mul: "Mul", operator.neg: "Neg", operator.mod: "Mod"},
-    **{operator.floordiv: "FloorDiv", torch.sym_max: "Max", torch.sym_min: "Min"},
+_ON_SIZES: dict[Any, str] = {
+    getattr(operator, op.lower()): op for op in ("Add", "Sub", "Mul", "Neg", "Mod", "FloorDiv")
 }
+_ON_SIZES |= {torch.sym_max: "Max", torch.sym_min: "Min"}
 _RULES: dict[str, Callable[..., Any]] = {}
 
 
@@ -48,7 +48,7 @@ def _only_checks(node: fx.Node) -> bool:
 
 def write(w: Writer, node: fx.Node) -> tuple[str, str] | None:
     """Translate a node, or return what is not supported and where."""
-    if node.op != "call_function" or _only_checks(node):
+    if node.op != "call_function" or not node.users or _only_checks(node):
         return None
     w.current = node
     try:
@@ -195,7 +195,7 @@ _RULES |= {
 
 @_rule("conv2d")
 def _conv(w: Writer, x: Any, weight: Any, bias: Any, stride: Any, padding: Any, dilation: Any, groups: int) -> str:
-    frame = (
+    frame: Any = (
         {"auto_pad": "SAME_UPPER"} if padding == "same" else {"pads": [*pair(0 if padding == "valid" else padding)] * 2}
     )
     return w("Conv", x, weight, bias, strides=pair(stride), dilations=pair(dilation), group=groups, **frame)

@@ -97,7 +97,9 @@ def array_graph(model: nn.Module | ExportedProgram, example_inputs: Any, dynamic
         positional = () if keywords else (given,) if isinstance(given, torch.Tensor) else tuple(given)
         model = export(private_copy(model), positional, keywords, dynamic_shapes, "the model")
     network = read(model)
-    sides = [side for tensor in user_inputs(model) for side in tensor.shape if isinstance(side, torch.SymInt)]
+    sides: list[Any] = [
+        side for tensor in user_inputs(model) for side in tensor.shape if isinstance(side, torch.SymInt)
+    ]
     ranges = {
         # Export starts every range at 2 to spare itself special cases, which our kernels do not have.
         str(symbol): [
@@ -111,6 +113,6 @@ def array_graph(model: nn.Module | ExportedProgram, example_inputs: Any, dynamic
     return ArrayGraph(network, [f"output{n}" for n in range(len(network.outputs))], usual, ranges)
 
 
-def user_inputs(program: ExportedProgram) -> list[torch.Tensor]:
+def user_inputs(program: ExportedProgram) -> list[Any]:
     """The stand-ins, with symbolic sizes, that the program was traced with."""
     return [node.meta["val"] for node in program.graph.nodes if node.name in program.graph_signature.user_inputs]

@@ -63,7 +63,8 @@ class _Recorder:
         self.sources: dict[Source, Tensor] = {}
 
     def load(self, source: Source, index: Index, padded: bool = False) -> Expr:
-        return tirx.Var("element", str(self.sources.setdefault(source, source.tensor).ty.dtype))
+        self.sources[source] = source.tensor
+        return tirx.Var("element", str(source.tensor.ty.dtype))
 
 
 class Emitter:

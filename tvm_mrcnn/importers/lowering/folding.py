@@ -71,7 +71,7 @@ _NUMBERS: dict[str, Callable[..., Any]] = {
     "Min": lambda *parts: functools.reduce(np.minimum, parts),
     "Mod": lambda a, b, fmod=0: np.fmod(a, b) if fmod else np.mod(a, b),
     "Pow": lambda a, b: np.power(a, b).astype(a.dtype),
-    "Range": lambda start, limit, delta: np.arange(start, limit, delta, start.dtype),
+    "Range": lambda start, limit, delta: np.arange(start, limit, delta, dtype=start.dtype),
     "Reciprocal": lambda x: 1 / x,
 }
 
@@ -83,7 +83,8 @@ def _equal(first: Size, second: Size) -> bool:
 
 
 _ON_SIZES: dict[str, Callable[..., Any]] = {
-    **{"Add": operator.add, "Sub": operator.sub, "Mul": operator.mul, "Neg": operator.neg, "Mod": operator.mod},
+    **{"Add": operator.add, "Sub": operator.sub, "Mul": operator.mul, "Mod": operator.mod},
+    "Neg": operator.neg,
     **{"Div": operator.floordiv, "FloorDiv": operator.floordiv, "Min": sizes.smaller, "Max": sizes.larger},
     "Equal": _equal,
 }

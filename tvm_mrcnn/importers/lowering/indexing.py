@@ -192,7 +192,7 @@ def slice_of(low: Emitter, x: Operand, starts: Any, ends: Any, axes: Any = None,
 def slice_scatter(low: Emitter, x: Operand, part: Operand, start: Any, end: Any, *, axis: int, step: int) -> Value:
     """`x` with `part` in place of a slice."""
     whole = low.value(x)
-    first, length = _run(low, whole.shape[axis], *sizes_in(start), *sizes_in(end), step)
+    first, length = _run(low, whole.shape[axis], sizes_in(start)[0], sizes_in(end)[0], step)
     new = low.fit(low.value(part), replaced(whole.shape, axis, length), "new part")
 
     def at(memory: Memory, index: Index) -> Expr:

@@ -141,6 +141,10 @@ class _Axis:
         nudge = {"floor": 0, "ceil": 2 * below - 1, "round_prefer_ceil": below, "round_prefer_floor": below - 1}
         return tirx.min(tirx.truncdiv(tirx.max(2 * above + nudge[rounding], 0), 2 * below), i64(self.old - 1))
 
+    def nearest_in_float(self, at: Expr) -> Expr:
+        """PyTorch's "nearest", whose rounding can fall just short of a border."""
+        return tirx.min(i64(f32(at) * (f32(self.step[0]) / f32(self.step[1]))), i64(self.old - 1))
+
     def neighbours(self, at: Expr, rule: str) -> list[tuple[Expr, Expr]]:
         """Two inputs, each with its weight."""
         above, below = self.source(at, rule)
@@ -193,6 +197,8 @@ def resize(
         return x
 
     def at(memory: Memory, index: Index) -> Expr:
+        if (mode, rule, nearest_mode) == ("nearest", "asymmetric", "floor"):
+            return x.at(memory, [*index[:2], *(plane[a].nearest_in_float(index[2 + a]) for a in (0, 1))])
         if mode == "nearest":
             return x.at(memory, [*index[:2], *(plane[a].nearest(index[2 + a], rule, nearest_mode) for a in (0, 1))])
         corners = itertools.product(*(plane[a].neighbours(index[2 + a], rule) for a in (0, 1)))
