@@ -3,7 +3,6 @@
 import importlib
 import io
 import os
-import re
 import sys
 from pathlib import Path
 from typing import Any
@@ -45,12 +44,10 @@ def convert(model: Path, threads: int, calibration: Path | None) -> Path:
 
 def _quantised(model: Path, calibration: Path) -> Any:
     nncf = optional.require("nncf", "OpenVINO at int8")
-    graph = openvino.Core().read_model(model)
-    others = [
-        op.get_friendly_name() for op in graph.get_ops() if not re.search(quantising.LAYERS, op.get_friendly_name())
-    ]
-    pictures = nncf.Dataset(list(np.load(calibration)))
-    return nncf.quantize(graph, pictures, ignored_scope=nncf.IgnoredScope(names=others, validate=False))
+    others = nncf.IgnoredScope(patterns=[f"^(?!.*{quantising.LAYERS}).*"], validate=False)
+    return nncf.quantize(
+        openvino.Core().read_model(model), nncf.Dataset(list(np.load(calibration))), ignored_scope=others
+    )
 
 
 class OpenVino(Runner):
