@@ -30,6 +30,7 @@ import imported_models
 BACKBONES = {"mobilenet_v3_large": [3, 6, 12, 16], "efficientnet_b0": [2, 3, 5, 7], "convnext_tiny": [1, 3, 5, 7]}
 SHAPES = [(320, 427), (480, 320)]
 SIZES = {"min_size": 320, "max_size": 512}
+LARGEST_LOGIT = 6
 
 
 def photo(shape):
@@ -43,7 +44,24 @@ def seeded_model(name):
     backbone = imported_models.with_fpn(torchvision.models.get_model(name, **options).features, BACKBONES[name], 256)
     anchors = AnchorGenerator([(16 << level,) for level in range(5)], [imported_models.RATIOS] * 5)
     model = MaskRCNN(backbone, 4, rpn_anchor_generator=anchors, box_detections_per_img=20, **SIZES)
-    return imported_models.calibrated(model, photo(SHAPES[0]))
+    imported_models.calibrated(model, photo(SHAPES[0]))
+    temper(model, photo(SHAPES[1]))
+    return model
+
+
+@torch.no_grad()
+def temper(model, picture):
+    """A deep random network can be far louder on another picture. Scores of exactly 1 would tie, in any order."""
+    layers, loudest = (model.rpn.head.cls_logits, model.roi_heads.box_predictor.cls_score), {}
+
+    def listen(layer, _inputs, logits):
+        loudest[layer] = max(loudest.get(layer, 0), logits.abs().max().item())
+
+    hooks = [layer.register_forward_hook(listen) for layer in layers]
+    model([imported_models.as_tensor(picture)])
+    for layer, hook in zip(layers, hooks, strict=True):
+        hook.remove()
+        layer.weight.mul_(min(1, LARGEST_LOGIT / loudest[layer]))
 
 
 def note_agreement(folder, model):

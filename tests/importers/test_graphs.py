@@ -78,6 +78,19 @@ def test_inverted_boxes_as_an_input(boxes_module, counts):
     assert_close(boxes_module(*upright), BoxesToRois()(*upright))
 
 
+@pytest.mark.full
+def test_inverted_boxes_through_onnx(tmp_path):
+    """By the default exporter. The tracing one writes a graph for this module that ONNX Runtime cannot run either."""
+    torch.manual_seed(0)
+    model, x, path = BoxesToRois().eval(), torch.rand(2, 3, 10, 10), tmp_path / "model.onnx"
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        free = [{}, {0: Dim.DYNAMIC}, {0: Dim.DYNAMIC}]
+        torch.onnx.export(model, (x, torch.rand(10, 4), torch.rand(7, 4)), path, dynamic_shapes=free)
+    inputs = x, torch.rand(30, 4) * 9, torch.rand(3, 4) * 9
+    assert_close(Module.load(compile_model(path, out=tmp_path / "out"))(*inputs), model(*inputs))
+
+
 def test_arrays_by_name_and_after_pickling(boxes_module):
     x, first, second = torch.rand(2, 3, 10, 10), torch.rand(3, 4) * 9, torch.rand(4, 4) * 9
     expected = BoxesToRois()(x, first, second)

@@ -7,6 +7,7 @@ from collections.abc import Callable
 from typing import Any
 
 import numpy as np
+from onnx import helper
 from tvm import tirx
 
 from tvm_mrcnn.importers.lowering import products
@@ -168,6 +169,11 @@ def cast(low: Emitter, x: Operand, *, to: int, saturate: int = 1) -> Value:
     if dtype == x.dtype:
         return x
     return apply(low, lambda x: is_set(x) if dtype == "bool" else x, x, dtype=dtype)
+
+
+@lowers("CastLike")
+def cast_like(low: Emitter, x: Operand, other: Operand, *, saturate: int = 1) -> Value:
+    return cast(low, x, to=helper.np_dtype_to_tensor_dtype(np.dtype(low.value(other).dtype)))
 
 
 @lowers("Identity")

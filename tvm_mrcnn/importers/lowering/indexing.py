@@ -35,6 +35,11 @@ def shape_of(low: Emitter, x: Operand, *, start: int = 0, end: int | None = None
     return sizes.size_array(x.shape[start:end])
 
 
+@lowers("Size")
+def element_count(low: Emitter, x: Operand) -> np.ndarray:
+    return sizes.size_array([product(x.shape)], ())
+
+
 @lowers("ConstantOfShape")
 def filled(low: Emitter, shape: Operand, *, value: np.ndarray | None = None) -> Value:
     return expand(low, np.zeros((), np.float32) if value is None else value.reshape(()), shape)
@@ -335,6 +340,38 @@ def scatter_nd(low: Emitter, x: Operand, indices: Operand, updates: Operand, *, 
         row = last.at(memory, [sizes.ravel(index[:depth], places)])
         update = new.at(memory, [*sizes.unravel(row, rows), *index[depth:]])
         return tirx.if_then_else(row >= 0, update, source.at(memory, index))
+
+    return Value(source.shape, source.dtype, at, None, 2 + source.cost + new.cost)
+
+
+@lowers("ScatterElements", reduction=["none"])
+def scatter_elements(
+    low: Emitter, x: Operand, indices: Operand, updates: Operand, *, axis: int = 0, reduction: str = "none"
+) -> Value:
+    """Each element looks through the indices along its own line."""
+    source, chosen = low.value(x), low.value(indices)
+    (axis,) = axes_in(axis, source.rank)
+    new = low.fit(low.value(updates), chosen.shape, "updates")
+
+    def make(read: Reader) -> te.Tensor:
+        step = te.reduce_axis((0, read.size(chosen.shape[axis]) + 1), "step")
+
+        def last_update(flat: Expr) -> Expr:
+            index = sizes.unravel(flat, source.shape)
+            own = replaced(index, axis, i64(step))
+            exists = tirx.all(*(at < side for at, side in zip(own, chosen.shape, strict=True)))
+            hit = tirx.Select(
+                tirx.EQ(_position(read(chosen, own), source.shape[axis]), index[axis]), own[axis], i64(-1)
+            )
+            return te.max(read.size(tirx.if_then_else(exists, hit, i64(-1))), step)
+
+        return te.compute((read.size(product(source.shape)),), last_update, "last")
+
+    last = from_array(low.kernel("last_update", [chosen], make), (product(source.shape),), "int64")
+
+    def at(memory: Memory, index: Index) -> Expr:
+        step = last.at(memory, [sizes.ravel(index, source.shape)])
+        return tirx.if_then_else(step >= 0, new.at(memory, replaced(index, axis, step)), source.at(memory, index))
 
     return Value(source.shape, source.dtype, at, None, 2 + source.cost + new.cost)
 

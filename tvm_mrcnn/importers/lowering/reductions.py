@@ -18,14 +18,17 @@ from tvm_mrcnn.ops.activations import let
 from tvm_mrcnn.ops.compute import CHANNEL_MULTIPLE, Expr, f32, i64, round_up
 
 _REDUCERS = {"sum": te.sum, "max": te.max, "min": te.min}
+_REDUCERS["prod"] = te.comm_reducer(lambda a, b: a * b, lambda dtype: tirx.const(1, dtype))
 
 
 def _nothing(kind: str, dtype: str) -> Expr:
-    return {"sum": tirx.const(0, dtype), "max": tirx.min_value(dtype), "min": tirx.max_value(dtype)}[kind]
+    if kind in ("sum", "prod"):
+        return tirx.const(int(kind == "prod"), dtype)
+    return tirx.min_value(dtype) if kind == "max" else tirx.max_value(dtype)
 
 
 def reduced(low: Emitter, x: Value, axes: Sequence[int], kind: str) -> Value:
-    """With the axes kept, at length 1. `kind` is "sum", "max", "min" or "mean"."""
+    """With the axes kept, at length 1. `kind` is "sum", "prod", "max", "min" or "mean"."""
     if x.rank == 4 and sorted(axes) == [2, 3] and x.dtype == "float32" and is_fixed(x.shape[1]):
         return _over_pixels(low, x, kind)
     if kind == "mean":
@@ -83,7 +86,7 @@ def _reduce(
     return result if keepdims else indexing.squeeze(low, result, chosen)
 
 
-for _kind in ("sum", "mean", "max", "min"):
+for _kind in ("sum", "prod", "mean", "max", "min"):
     lowers(f"Reduce{_kind.title()}")(functools.partial(_reduce, _kind))
 for _op, _kind in (("GlobalAveragePool", "mean"), ("GlobalMaxPool", "max")):
     lowers(_op)(functools.partial(lambda kind, low, x: _reduce(kind, low, x, list(range(2, len(x.shape)))), _kind))
