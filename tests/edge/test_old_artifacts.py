@@ -28,4 +28,6 @@ def test_it_loads_and_gives_the_answers_of_torchvision(archive, command, tmp_pat
     report = agreement.compare(found, agreement.Answers(**expected))
     assert report.ok, report
     assert report.expected == 12
-    assert command(verify, tmp_path / "model")[0] == 0
+    status, text = command(verify, tmp_path / "model")
+    assert status == 0
+    assert "10 of the 10" in text  # though format 1's best scores are all 1

@@ -132,6 +132,7 @@ def test_a_model_that_finds_nothing_is_still_compared_and_compiling_leaves_the_t
     import torch
 
     state = tiny_models.mask_rcnn_model(basic=True).state_dict()
+    state["roi_heads.box_predictor.cls_score.weight"] *= 0.1  # a random model is very sure about a real photo
     state["roi_heads.box_predictor.cls_score.bias"][0] += 20
     torch.save(state, tmp_path / "shy.pth")
     before = (threading.enumerate(), os.sched_getaffinity(0))

@@ -51,7 +51,7 @@ class Record:
         if engine.manifest.precision != "fp32" and not same_rounding:
             return agreement.compare(found, expected, engine.manifest.precision)
         scores = expected.confidence
-        cut = float(scores[_COMPARED]) if len(scores) > _COMPARED else -1.0
+        cut = float(scores[_COMPARED - 1 : _COMPARED + 1].mean()) if len(scores) > _COMPARED else -1.0
         # Moving all scores alike puts the cut at the rule's least score, and keeps their differences.
         shift = agreement.RULES["fp32"].min_score - cut
         moved = (dataclasses.replace(side, confidence=side.confidence + shift) for side in (found, expected))
@@ -60,4 +60,5 @@ class Record:
     def _answers(self) -> agreement.Answers:
         boxes, scores, class_ids, *packed = self.results.values()
         masks = split_masks(np.empty((len(boxes), 0, 0)), *packed) if packed else None
-        return agreement.Answers(boxes, scores.astype(np.float64), class_ids, masks)
+        ranked = scores - 1e-12 * np.arange(len(scores))  # a tie, as of scores that reach 1, must not empty the half
+        return agreement.Answers(boxes, ranked, class_ids, masks)
