@@ -23,7 +23,7 @@ def main() -> int:
     picture = np.asarray(Image.open(args.image).convert("RGB"))
     modules = [tvm_mrcnn.Module.load(folder) for folder in (args.first, args.second)]
     report = agreement.compare(modules[1](picture), modules[0](picture))
-    seconds = [[], []]
+    seconds: list[list[float]] = [[], []]
     for turn in range(args.pairs + 2):
         for index in (turn % 2, 1 - turn % 2):
             started = time.perf_counter()

@@ -10,7 +10,9 @@ import functools
 import statistics
 import sys
 import time
+from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
@@ -29,16 +31,17 @@ import imported_models
 # The layers of `features` that feed the pyramid.
 BACKBONES = {"mobilenet_v3_large": [3, 6, 12, 16], "efficientnet_b0": [2, 3, 5, 7], "convnext_tiny": [1, 3, 5, 7]}
 SHAPES = [(320, 427), (480, 320)]
-SIZES = {"min_size": 320, "max_size": 512}
+SIZES: dict[str, Any] = {"min_size": 320, "max_size": 512}
 LARGEST_LOGIT = 6
+Detect = Callable[[np.ndarray], object]
 
 
-def photo(shape):
+def photo(shape: tuple[int, int]) -> np.ndarray:
     with Image.open(Path(tvm_mrcnn.__file__).parent / "demo" / "sample.jpg") as image:
         return np.array(image.convert("RGB").resize(shape[::-1]))
 
 
-def seeded_model(name):
+def seeded_model(name: str) -> MaskRCNN:
     torch.manual_seed(0)
     options = {"layer_scale": 0.3} if name.startswith("convnext") else {}
     backbone = imported_models.with_fpn(torchvision.models.get_model(name, **options).features, BACKBONES[name], 256)
@@ -50,11 +53,12 @@ def seeded_model(name):
 
 
 @torch.no_grad()
-def temper(model, picture):
+def temper(model: MaskRCNN, picture: np.ndarray) -> None:
     """A deep random network can be far louder on another picture. Scores of exactly 1 would tie, in any order."""
-    layers, loudest = (model.rpn.head.cls_logits, model.roi_heads.box_predictor.cls_score), {}
+    layers = (model.rpn.head.cls_logits, model.roi_heads.box_predictor.cls_score)
+    loudest: dict[torch.nn.Module, float] = {}
 
-    def listen(layer, _inputs, logits):
+    def listen(layer: torch.nn.Module, _inputs: object, logits: torch.Tensor) -> None:
         loudest[layer] = max(loudest.get(layer, 0), logits.abs().max().item())
 
     hooks = [layer.register_forward_hook(listen) for layer in layers]
@@ -64,7 +68,7 @@ def temper(model, picture):
         layer.weight.mul_(min(1, LARGEST_LOGIT / loudest[layer]))
 
 
-def note_agreement(folder, model):
+def note_agreement(folder: Path, model: MaskRCNN) -> None:
     """Written last, so that it marks a folder as complete."""
     pictures = [photo(shape) for shape in SHAPES]
     with tvm_mrcnn.Module.load(folder / "imported") as module:
@@ -72,7 +76,7 @@ def note_agreement(folder, model):
     (folder / "agreement.txt").write_text(str(report))
 
 
-def prepare_backbone(name, folder):
+def prepare_backbone(name: str, folder: Path) -> None:
     model = seeded_model(name)
     tvm_mrcnn.compile_model(model, out=folder / "imported")
     for height, width in SHAPES:
@@ -80,7 +84,7 @@ def prepare_backbone(name, folder):
     note_agreement(folder, model)
 
 
-def prepare_checkpoint(weights, folder):
+def prepare_checkpoint(weights: str, folder: Path) -> None:
     model = reference.source_model(checkpoints.load(weights, overrides=SIZES))
     imported_models.export_onnx(model, folder / "model.onnx", photo((300, 300)), opset_version=17)
     tvm_mrcnn.compile_model(folder / "model.onnx", out=folder / "imported")
@@ -88,8 +92,8 @@ def prepare_checkpoint(weights, folder):
     note_agreement(folder, model)
 
 
-def race(label, ours, other, picture, rounds):
-    seconds = [[], []]
+def race(label: str, ours: Detect, other: Detect, picture: np.ndarray, rounds: int) -> None:
+    seconds: list[list[float]] = [[], []]
     for turn in range(rounds + 1):
         for index in (turn % 2, 1 - turn % 2):
             started = time.perf_counter()
@@ -100,7 +104,8 @@ def race(label, ours, other, picture, rounds):
     print(f"  {size}: imported {first:.0f} ms, {label} {second:.0f} ms, ratio {second / first:.2f}", flush=True)
 
 
-def time_model(folder, threads, rounds):
+def time_model(folder: Path, threads: int, rounds: int) -> None:
+    other: Detect
     with contextlib.ExitStack() as stack:
         ours = stack.enter_context(tvm_mrcnn.Module.load(folder / "imported", threads))
         for shape in SHAPES:

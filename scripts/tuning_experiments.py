@@ -46,7 +46,8 @@ def main() -> None:
         print("| Kernel | Poor knobs | Search | Each seed | Median |\n| --- | --- | --- | --- | --- |")
         for name, (shape, settings) in KERNELS.items():
             task = operator_task("conv2d", shape, settings, target, "float32")
-            start, ratios = against_default(tuner, task, POOR), {"xgboost": [], "random": []}
+            start = against_default(tuner, task, POOR)
+            ratios: dict[str, list[float]] = {"xgboost": [], "random": []}
             for seed in range(args.seeds):
                 for strategy, found in ratios.items():
                     history = History([dataclasses.replace(task, default=POOR)], target, [], print)

@@ -36,7 +36,8 @@ _DIGIT_BITS = 10  # float16 holds whole numbers of so many bits exactly
 
 
 def build(kit: Path, target_name: str, python: str, small: bool) -> None:
-    target, settings, scales = targets.resolve(target_name), _SMALL if small else {"demo": {}, "r50": {}}, {}
+    target, settings = targets.resolve(target_name), _SMALL if small else {"demo": {}, "r50": {}}
+    scales: dict[str, float] = {}
     if target.device != "cuda":
         raise InputError(f"The kit is for a GPU, and {target_name} is none. Give a target such as cuda:sm_90.")
     if kit.exists():
@@ -73,7 +74,7 @@ def _sources(spec: ModelSpec, kernels: Dispatcher) -> list[np.ndarray]:
         digits = {key: (place >> shift & (1 << _DIGIT_BITS) - 1).astype(np.float32) for key, place in places.items()}
         packed = detector.build(dataclasses.replace(spec, weights=digits), kernels).weights
         passes.append([array.astype(np.int32) << shift for _, array in packed])
-    return [sum(parts) for parts in zip(*passes, strict=True)]
+    return [sum(parts[1:], parts[0]) for parts in zip(*passes, strict=True)]
 
 
 def _operators(kit: Path, target: targets.Target, small: bool) -> list[dict[str, Any]]:
@@ -85,8 +86,8 @@ def _operators(kit: Path, target: targets.Target, small: bool) -> list[dict[str,
         cases.append({"name": name, "shape": [op.channels, 200 // shrink, 272 // shrink], "rois": count})
     for shape in ([128, 100, 136], [256, 50, 68], [512, 25, 34]):
         channels, height, width = shape = [side // shrink for side in shape]
-        name, op = f"dcn_{channels}", Conv(channels, channels, Window.square(3), deformation=Deformation(1, "factor"))
-        module[name] = func = kernels.kernel(op, height * width).func.with_attr("global_symbol", name)
+        name, conv = f"dcn_{channels}", Conv(channels, channels, Window.square(3), deformation=Deformation(1, "factor"))
+        module[name] = func = kernels.kernel(conv, height * width).func.with_attr("global_symbol", name)
         cases.append({"name": name, "shape": shape, "panel": int(func.params[2].shape[-1])})
     with schedules.lowering_for(target) as pipeline:
         export.write_library(tvm.tirx.build(module, target.tvm, pipeline), kit / "operators.so", target)

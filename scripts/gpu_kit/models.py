@@ -47,7 +47,7 @@ def r50(settings: Mapping[str, int], scales: dict[str, float]) -> tuple[MaskRCNN
             if layer.bias is not None:
                 layer.bias.zero_()
 
-    def fit(layer: nn.Module, inputs: tuple) -> None:
+    def fit(layer: nn.Conv2d | nn.ConvTranspose2d | nn.Linear, inputs: tuple) -> None:
         if (name := next(name for name, known in layers.items() if known is layer)) not in scales:
             scales[name] = _SPREADS.get(name.rpartition(".")[2], 1.0) / float(layer.forward(*inputs).std())
             layer.weight.mul_(scales[name])

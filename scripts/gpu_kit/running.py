@@ -106,7 +106,8 @@ class _Bench:
 
     def _milliseconds(self, job: Callable[[], object], wait: Callable[[], object] | None = None) -> float:
         """The median, without the first fifth of the rounds. A job that only launches comes with a way to `wait`."""
-        times, end, burst = [], time.perf_counter() + self._seconds, _BURST if wait else 1
+        times: list[float] = []
+        end, burst = time.perf_counter() + self._seconds, _BURST if wait else 1
         while len(times) < (5 if self._seconds else 1) or time.perf_counter() < end:
             started = time.perf_counter()
             for _ in range(burst):

@@ -204,7 +204,7 @@ def _conv(w: Writer, x: Any, weight: Any, bias: Any, stride: Any, padding: Any, 
 @_rule("conv_transpose2d")
 def _conv_transpose(w: Writer, x: Any, weight: Any, bias: Any, *settings: Any) -> str:
     stride, padding, extra, groups, dilation = settings
-    geometry = {"strides": pair(stride), "pads": pair(padding) * 2, "dilations": [*pair(dilation)]}
+    geometry: Any = {"strides": pair(stride), "pads": pair(padding) * 2, "dilations": [*pair(dilation)]}
     return w("ConvTranspose", x, weight, bias, output_padding=pair(extra), group=groups, **geometry)
 
 
