@@ -114,6 +114,13 @@ def test_inputs_are_not_overwritten():
         evaluate.main(["model", "labels.json", "images", "--json", "labels.json"])
 
 
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_other_annotations_are_not_overwritten(labels, encoding):
+    Path("train.json").write_text(json.dumps(labels), encoding)
+    with pytest.raises(InputError, match="holds COCO annotations"):
+        evaluate.main(["model", "labels.json", "images", "--json", "train.json"])
+
+
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
 def test_annotations_as_editors_save_them(tmp_path, labels, encoding):
     labels["categories"][0]["name"] = "зелёный"

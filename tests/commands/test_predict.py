@@ -97,9 +97,10 @@ def test_filters(options, names):
     assert [row["class_name"] for row in rows()] == names
 
 
-def test_unknown_class():
-    with pytest.raises(Error, match="Did you mean green"):
-        run(save(Path("a.png")), "--classes", "gren")
+@pytest.mark.parametrize(("name", "message"), [("gren", "Did you mean green"), ("", "no class"), (",", "no class")])
+def test_unknown_class(name, message):
+    with pytest.raises(Error, match=message):
+        run(save(Path("a.png")), "--classes", name)
 
 
 def test_bad_inputs_are_reported_and_skipped(capsys):
@@ -141,6 +142,9 @@ def test_equal_names_get_their_own_outputs():
         ["--json", "labels.json", "--annotations", "labels.json"],
         ["--json", "images"],
         ["--draw", "labels.json"],
+        ["--json", "labels.json"],
+        ["--json", "-"],
+        ["--draw", "drawn.jpg"],
     ],
 )
 def test_no_input_is_overwritten(tmp_path, options):
@@ -150,6 +154,34 @@ def test_no_input_is_overwritten(tmp_path, options):
     with pytest.raises(Error, match=options[0]):
         run("images", *options)
     assert {name: Path(name).read_bytes() for name in files(".")} == before
+
+
+@pytest.mark.parametrize(
+    ("option", "name"),
+    [
+        ("--draw", "a.jpg"),
+        ("--draw", "b.png"),
+        ("--draw", "c.mp4"),
+        ("--masks", "a.png"),
+        ("--masks", "c.frames/000001.png"),
+    ],
+)
+def test_only_earlier_outputs_are_replaced(option, name):
+    noise = np.random.default_rng(0).integers(0, 256, (120, 160, 3), np.uint8)  # for files past their metadata's size
+    sources = [save(Path("a.jpg"), noise), save(Path("b.png"), noise), film("c.mp4", [noise] * 2)]
+    for _ in range(2):
+        assert run(*sources, option, "out") == 0
+    path = Path("out", name)
+    film(str(path), [scene()]) if path.suffix == ".mp4" else save(path)
+    mine = path.read_bytes()
+    with pytest.raises(Error, match=f"{name}, which `predict` did not write"):
+        run(*sources, option, "out")
+    assert path.read_bytes() == mine
+
+
+def test_names_of_the_greatest_length():
+    assert run(*(save(Path("n" * 251 + suffix)) for suffix in (".jpg", ".png")), "--masks", "masks") == 0
+    assert len(files("masks")) == 2
 
 
 @pytest.mark.parametrize("argument", ["in", "in/**/*.png", "in/*"])

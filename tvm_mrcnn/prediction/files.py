@@ -1,7 +1,8 @@
-"""Writes files without losing any: not an input, not another output, not the previous result."""
+"""Writes files without losing any: not an input, not another output, not a picture or labels of the user's."""
 
 import contextlib
 import itertools
+import json
 import os
 import secrets
 from collections.abc import Iterable, Iterator, Sequence
@@ -9,6 +10,10 @@ from pathlib import Path
 
 from tvm_mrcnn.errors import InputError
 from tvm_mrcnn.prediction.inputs import Source, is_media
+
+SIGNATURE = "Written by tvm-mrcnn predict"  # in the metadata of each picture and video, so that a later run knows them
+_METADATA_BYTES = 4096
+_NAME_BYTES = 255
 
 
 @contextlib.contextmanager
@@ -36,30 +41,64 @@ class Destinations:
         self._taken: set[str] = set()
 
     def json_file(self, path: Path) -> Path:
-        if path.is_dir() or is_media(path):
+        if path.is_dir() or is_media(path) or str(path) == "-":
             raise InputError(f"--json takes the name of the file to write, such as results.json, not {path}.")
         if not path.exists() or path.is_file():
             _check_writable(path.resolve().parent, "--json")
-        return self._claim(path, "--json")
+        self._claim(path, "--json")
+        if _holds_annotations(path):
+            raise InputError(f"--json would overwrite {path}, which holds COCO annotations. Give it another name.")
+        return path
 
     def mirror(self, sources: Sequence[Source], folder: Path, option: str, suffixes: Sequence[str]) -> dict[Path, Path]:
         """A path in `folder` for each source, in the layout that the sources have below their common folder."""
+        if is_media(folder) and not folder.is_dir():
+            raise InputError(f"{option} takes the name of a folder, in which it writes a file per input, not {folder}.")
         _check_writable(folder, option)
         absolute = [Path(os.path.abspath(source.path)) for source in sources]  # noqa: PTH100 (links keep their names)
         root = os.path.commonpath([path.parent for path in absolute]) if sources else ""
         paths = {}
         for source, path, suffix in zip(sources, absolute, suffixes, strict=True):
             base = folder / path.relative_to(root)
-            numbered = (f"{base.stem}-{number}" for number in itertools.count(2))
+            numbered = (f"{base.stem[:50]}-{number}" for number in itertools.count(2))
             names = (base.with_name(stem + suffix) for stem in itertools.chain([base.stem, base.name], numbered))
-            paths[source.path] = self._claim(next(name for name in names if _key(name) not in self._taken), option)
+            free = (n for n in names if len(os.fsencode(n.name)) <= _NAME_BYTES and _key(n) not in self._taken)
+            paths[source.path] = name = next(free)
+            self._claim(name, option)
+            for file in sorted(name.glob("[0-9]*.png")) if name.is_dir() else [name]:  # a video's masks are a folder
+                if _is_foreign(file):
+                    raise InputError(
+                        f"{option} would overwrite {file}, which `predict` did not write. Give it another folder."
+                    )
         return paths
 
-    def _claim(self, path: Path, option: str) -> Path:
+    def _claim(self, path: Path, option: str) -> None:
         if _identity(path) in self._inputs:
             raise InputError(f"{option} would overwrite {path}, which is an input. Give it another place.")
         self._taken.add(_key(path))
-        return path
+
+
+def _is_foreign(path: Path) -> bool:
+    """Pictures have their metadata at the start, and videos at the end."""
+    if not path.is_file():
+        return False
+    with path.open("rb") as file:
+        start = file.read(_METADATA_BYTES)
+        file.seek(-len(start), os.SEEK_END)
+        return bool(start) and SIGNATURE.encode() not in start + file.read()
+
+
+def _holds_annotations(path: Path) -> bool:
+    if not path.is_file():
+        return False
+    try:
+        with path.open("rb") as file:
+            if b"{" not in file.read(_METADATA_BYTES).partition(b"[")[0]:  # results are a list, and can be huge
+                return False
+        content = json.loads(path.read_bytes())
+    except (OSError, ValueError, RecursionError):
+        return False
+    return isinstance(content, dict) and {"images", "categories"} <= content.keys()
 
 
 def _check_writable(folder: Path, option: str) -> None:

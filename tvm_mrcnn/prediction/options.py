@@ -25,7 +25,8 @@ def class_ids(module: Module, wanted: Sequence[str]) -> list[int]:
         known.setdefault(name.casefold(), []).append(label)
     labels = []
     for text in wanted:
-        for name in [text] if text.casefold() in known else [part.strip() for part in text.split(",") if part.strip()]:
+        parts = [part.strip() for part in text.split(",") if part.strip()]
+        for name in parts if parts and text.casefold() not in known else [text]:
             if name.casefold() not in known:
                 raise InputError(f"The model has no class {name!r}. {nearest_names(name, module.class_names.values())}")
             labels += known[name.casefold()]

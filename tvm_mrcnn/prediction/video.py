@@ -10,6 +10,7 @@ import numpy as np
 
 from tvm_mrcnn.errors import Error, InputError
 from tvm_mrcnn.optional import require
+from tvm_mrcnn.prediction.files import SIGNATURE
 from tvm_mrcnn.runtime.pictures import check_size
 
 _TICK = Fraction(1, 60000)  # seconds; whole frames at 24, 25, 29.97, 30 and 60 a second
@@ -86,6 +87,7 @@ class VideoWriter:
     def __init__(self, path: Path, rate: Fraction, shape: tuple[int, ...]) -> None:
         self._av = require("av", "Writing video")
         self._container = self._av.open(f"file:{path}", "w", format="mp4")
+        self._container.metadata["comment"] = SIGNATURE
         if "libx264" in self._av.codecs_available:
             self._stream = self._container.add_stream("libx264", rate, {"preset": "veryfast", "crf": "20"})
         else:

@@ -8,9 +8,9 @@ from pathlib import Path
 from typing import IO, Any
 
 import numpy as np
-from PIL import Image
+from PIL import Image, PngImagePlugin
 
-from tvm_mrcnn.prediction.files import replacing
+from tvm_mrcnn.prediction.files import SIGNATURE, replacing
 from tvm_mrcnn.prediction.inputs import Source
 from tvm_mrcnn.prediction.pipeline import Frame
 from tvm_mrcnn.prediction.progress import printable
@@ -136,6 +136,9 @@ class MaskMaps(Writer):
 def _save(image: Image.Image, path: Path) -> None:
     with replacing(path) as partial:
         if path.suffix.lower() == ".png":
-            image.save(partial, "PNG", compress_level=1)
+            text = PngImagePlugin.PngInfo()
+            text.add_text("Comment", SIGNATURE)
+            image.save(partial, "PNG", compress_level=1, pnginfo=text)
         else:
-            image.save(partial, "JPEG", quality=90, subsampling=0)  # full colour resolution keeps labels sharp
+            # Full colour resolution keeps labels sharp.
+            image.save(partial, "JPEG", quality=90, subsampling=0, comment=SIGNATURE)
