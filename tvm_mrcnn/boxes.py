@@ -88,7 +88,10 @@ def from_masks(masks: ArrayLike) -> np.ndarray:
 
 def to_rois(boxes_per_picture: Sequence[ArrayLike]) -> np.ndarray:
     """Rows of picture index, x1, y1, x2, y2 in float32, as the RoI operators take them."""
-    rows = [np.insert(_boxes(boxes).reshape(-1, 4), 0, index, axis=1) for index, boxes in enumerate(boxes_per_picture)]
+    arrays = [_boxes(boxes) for boxes in boxes_per_picture]
+    if any(array.ndim != 2 for array in arrays):
+        raise InputError("to_rois takes an array (n, 4) for each picture. For one picture, pass [boxes].")
+    rows = [np.insert(array, 0, index, axis=1) for index, array in enumerate(arrays)]
     return np.concatenate([np.empty((0, 5)), *rows]).astype(np.float32)
 
 
@@ -120,7 +123,10 @@ def _overlap(first: ArrayLike, second: ArrayLike, paired: bool) -> tuple[np.ndar
     a, b = _boxes(first), _boxes(second)
     if not paired:
         a, b = np.atleast_2d(a)[..., :, None, :], np.atleast_2d(b)[..., None, :, :]
-    larger, smaller = np.maximum(a, b), np.minimum(a, b)
+    try:
+        larger, smaller = np.maximum(a, b), np.minimum(a, b)
+    except ValueError:
+        raise InputError(f"Boxes of the shapes {np.shape(first)} and {np.shape(second)} cannot be paired.") from None
     shared = _area(larger[..., :2], smaller[..., 2:])
     return shared, area(a) + area(b) - shared, _area(smaller[..., :2], larger[..., 2:])
 

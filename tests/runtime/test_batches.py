@@ -1,5 +1,6 @@
 import numpy as np
 import pytest
+import torch
 from PIL import Image
 from scripted_engine import save, scene, scripted, write_artifact
 
@@ -51,6 +52,18 @@ def test_padded_batches(module):
     for wrong in (~padding[0], padding[0, :, 1:], padding[0] | True):
         with pytest.raises(InputError, match="padding_mask"):
             module(batch[0], padding_mask=wrong)
+
+
+def test_what_is_no_picture_and_no_batch(module, tmp_path):
+    with pytest.raises(InputError, match="not dict"):
+        module({save(tmp_path / "a.png"): SMALL})
+    for tensor in (torch.rand(30, 40, 3, requires_grad=True), torch.rand(30, 40, 3).bfloat16()):
+        with pytest.raises(InputError, match="cannot read this Tensor"):
+            module(tensor)
+    with pytest.raises(InputError, match="cannot read this list"):
+        module([SMALL, scene()], padding_mask=np.zeros((2, 60, 80), bool))
+    with (tmp_path / "a.png").open() as file, pytest.raises(InputError, match="open as text"):
+        module(file)
 
 
 def test_a_model_without_masks(tmp_path):

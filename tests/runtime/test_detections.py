@@ -4,6 +4,7 @@ import tracemalloc
 
 import numpy as np
 import pytest
+import torch
 from pycocotools import mask as rle
 from scripted_engine import pack
 
@@ -50,6 +51,11 @@ def test_any_index_gives_detections(found, index):
     part, rows = found[index], [index] if isinstance(index, int) else index
     for name in ("xyxy", "confidence", "class_id", "class_name", "mask"):
         np.testing.assert_array_equal(getattr(part, name), getattr(found, name)[rows], strict=True)
+
+
+def test_tensors_as_indices_and_ids(found):
+    assert [len(found[:1][torch.tensor([keep])]) for keep in (False, True)] == [0, 1]
+    assert json.loads(json.dumps(found.to_coco(torch.tensor([7]))))[0]["image_id"] == 7
 
 
 def test_iteration_pickling_and_repr(found):

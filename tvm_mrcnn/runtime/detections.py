@@ -13,7 +13,7 @@ from tvm_mrcnn.errors import InputError
 from tvm_mrcnn.optional import require
 from tvm_mrcnn.runtime import drawing, masks
 from tvm_mrcnn.runtime.masks import BoxMask
-from tvm_mrcnn.runtime.pictures import Picture, read_picture
+from tvm_mrcnn.runtime.pictures import Picture, as_array, read_picture
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -38,6 +38,8 @@ class Detections:
         return len(self.xyxy)
 
     def __getitem__(self, index: Any) -> "Detections":
+        if hasattr(index, "__array__"):  # NumPy would take a tensor of one boolean for the number 0 or 1
+            index = as_array(index)
         rows = np.atleast_1d(np.arange(len(self))[index])
         return dataclasses.replace(
             self,
@@ -78,7 +80,7 @@ class Detections:
         sized = np.hstack([corners[:, :2], corners[:, 2:] - corners[:, :2] + self.inclusive_boxes])
         rows = [
             {
-                "image_id": image_id.item() if isinstance(image_id, np.generic) else image_id,
+                "image_id": image_id.item() if hasattr(image_id, "item") else image_id,
                 "category_id": label if category_ids is None else int(category_ids[label]),
                 "bbox": box,
                 "score": score,

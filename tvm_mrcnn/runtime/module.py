@@ -2,7 +2,7 @@
 
 import functools
 import os
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import Any, overload
 
@@ -13,7 +13,7 @@ from tvm_mrcnn.errors import ArtifactError, InputError
 from tvm_mrcnn.runtime.detections import Detections
 from tvm_mrcnn.runtime.engine import Engine
 from tvm_mrcnn.runtime.masks import split_masks
-from tvm_mrcnn.runtime.pictures import Picture, read_picture
+from tvm_mrcnn.runtime.pictures import Picture, as_array, read_picture
 
 
 class Module:
@@ -100,7 +100,7 @@ class Module:
 
         if padding_mask is None:
             return _each(detect, pictures)
-        batch, padding = np.asarray(pictures), np.asarray(padding_mask)
+        batch, padding = as_array(pictures), as_array(padding_mask)
         if padding.ndim < 2 or padding.shape not in (batch.shape[:-1], batch.shape):
             raise InputError(
                 f"A batch (N, H, W, {self.channels}) takes a padding_mask (N, H, W), "
@@ -156,8 +156,9 @@ def _each(detect: Callable[[Picture], Detections], pictures: Any) -> Any:
     if isinstance(pictures, str | bytes | bytearray | memoryview | Image.Image) or hasattr(pictures, "read"):
         return detect(pictures)
     if hasattr(pictures, "__array__"):
-        pictures = np.asarray(pictures)
+        pictures = as_array(pictures)
         # An array of paths or of arrays, as a data frame's column gives, is a batch too.
         if pictures.ndim <= 3 and not (pictures.ndim and pictures.dtype.kind in "OU"):
             return detect(pictures)
-    return [_each(detect, item) for item in pictures] if isinstance(pictures, Iterable) else detect(pictures)
+    batch = isinstance(pictures, Iterable) and not isinstance(pictures, Mapping)  # a dict's keys are not paths
+    return [_each(detect, item) for item in pictures] if batch else detect(pictures)

@@ -48,13 +48,23 @@ def read_picture(picture: Picture, channels: int = 3, *, bgr: bool = False) -> n
     if isinstance(picture, str | os.PathLike):
         with _reading(os.fspath(picture)), Path(picture).open("rb") as file:
             return _from_array(_decode(file, channels), channels)
+    if isinstance(picture, io.TextIOBase):
+        raise InputError('The file is open as text. Open it with the mode "rb", or give its path.')
     if isinstance(picture, bytes | bytearray | memoryview) or hasattr(picture, "read"):
         with _reading("The data"):
             content: Any = picture.read() if hasattr(picture, "read") else picture
             return _from_array(_decode(io.BytesIO(content), channels), channels)
     if hasattr(picture, "__array__"):
-        return _from_array(np.asarray(picture), channels, bgr)
+        return _from_array(as_array(picture), channels, bgr)
     raise InputError(f"A picture is a path, bytes, a PIL image or a uint8 array, not {type(picture).__name__}.")
+
+
+def as_array(value: Any) -> np.ndarray:
+    """NumPy refuses ragged lists, and tensors that are on a GPU, need gradients or have a type that it lacks."""
+    try:
+        return np.asarray(value)
+    except (TypeError, ValueError, RuntimeError) as error:
+        raise InputError(f"NumPy cannot read this {type(value).__name__} as one array: {error}") from None
 
 
 @contextlib.contextmanager
