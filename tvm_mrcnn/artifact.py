@@ -50,7 +50,9 @@ class Manifest:
         path = folder / MANIFEST
         if not path.is_file():
             cause = f"has no {MANIFEST}" if folder.is_dir() else "is not a folder"
-            raise ArtifactError(f"{folder} {cause}. Give the folder that `compile -o` wrote.")
+            near = [*folder.parent.glob(MANIFEST)] if folder.is_file() else sorted(folder.glob(f"[!.]*/{MANIFEST}"))
+            hint = f", such as {near[0].parent}" if near else ""
+            raise ArtifactError(f"{folder} {cause}. Give the folder that `compile -o` wrote{hint}.")
         try:
             content = json.loads(path.read_text(encoding="utf-8-sig"))
             if content["format"] != FORMAT:
