@@ -1,19 +1,21 @@
-"""Seeded torchvision detectors on backbones that no checkpoint reader knows."""
+"""Seeded torchvision detectors on backbones that no checkpoint reader knows, and graphs of arrays."""
 
 import functools
 import warnings
 from collections import OrderedDict
 
+import numpy as np
 import torch
 import torchvision
 from tiny_models import SIZES, as_tensor, picture
 from torch import nn
+from torch.export import Dim
 from torchvision.models import convnext, efficientnet, mobilenetv3
 from torchvision.models.detection import FasterRCNN, MaskRCNN, faster_rcnn, mask_rcnn, rpn
 from torchvision.models.detection.backbone_utils import BackboneWithFPN
 from torchvision.ops import Conv2dNormActivation, MultiScaleRoIAlign
 
-from tvm_mrcnn import torch_ops
+from tvm_mrcnn import Module, compile_model, torch_ops
 
 WIDTH = 32
 RATIOS = (0.5, 1.0, 2.0)
@@ -127,3 +129,35 @@ def export_onnx(model, path, pixels, as_batch=False, **options):
         warnings.simplefilter("ignore")
         torch.onnx.export(model, (x[None] if as_batch else [x],), path, dynamo=False, **options)
     return path
+
+
+class Function(nn.Module):
+    def __init__(self, function, **layers):
+        super().__init__()
+        self.function, self.layers = function, nn.ModuleDict(layers)
+
+    def forward(self, *inputs):
+        return self.function(*inputs, **self.layers)
+
+
+def assert_close(found, expected):
+    found, expected = (x if isinstance(x, tuple) else (x,) for x in (found, expected))
+    assert len(found) == len(expected)
+    for number, (ours, theirs) in enumerate(zip(found, expected, strict=True)):
+        theirs = theirs.detach().numpy()
+        assert (ours.shape, ours.dtype) == (theirs.shape, theirs.dtype), f"output {number}"
+        np.testing.assert_allclose(ours, theirs, rtol=1e-4, atol=1e-4, err_msg=f"output {number}")
+
+
+def compiled(model, inputs, free, folder, route, opset=17):
+    """`free` lists each input's axes of any length."""
+    if route == "live":
+        shapes = [dict.fromkeys(axes, Dim.DYNAMIC) for axes in free]
+        shapes = (tuple(shapes),) if isinstance(model, Function) else shapes
+        return Module.load(compile_model(model, out=folder / "out", example_inputs=inputs, dynamic_shapes=shapes))
+    names, path = [f"in{n}" for n in range(len(inputs))], folder / "model.onnx"
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        axes = dict(zip(names, free, strict=True))
+        torch.onnx.export(model, inputs, path, input_names=names, dynamic_axes=axes, opset_version=opset, dynamo=False)
+    return Module.load(compile_model(path, out=folder / "out"))

@@ -7,44 +7,13 @@ import numpy as np
 import pytest
 import torch
 import torchvision
+from imported_models import Function, assert_close, compiled
 from torch import nn
 from torch.export import Dim
 from torch.nn import functional as F
 
 from tvm_mrcnn import Module, compile_model, torch_ops
 from tvm_mrcnn.errors import InputError
-
-
-class Function(nn.Module):
-    def __init__(self, function, **layers):
-        super().__init__()
-        self.function, self.layers = function, nn.ModuleDict(layers)
-
-    def forward(self, *inputs):
-        return self.function(*inputs, **self.layers)
-
-
-def assert_close(found, expected):
-    found, expected = (x if isinstance(x, tuple) else (x,) for x in (found, expected))
-    assert len(found) == len(expected)
-    for number, (ours, theirs) in enumerate(zip(found, expected, strict=True)):
-        theirs = theirs.detach().numpy()
-        assert (ours.shape, ours.dtype) == (theirs.shape, theirs.dtype), f"output {number}"
-        np.testing.assert_allclose(ours, theirs, rtol=1e-4, atol=1e-4, err_msg=f"output {number}")
-
-
-def compiled(model, inputs, free, folder, route, opset=17):
-    """`free` lists each input's axes of any length."""
-    if route == "live":
-        shapes = [dict.fromkeys(axes, Dim.DYNAMIC) for axes in free]
-        shapes = (tuple(shapes),) if isinstance(model, Function) else shapes
-        return Module.load(compile_model(model, out=folder / "out", example_inputs=inputs, dynamic_shapes=shapes))
-    names, path = [f"in{n}" for n in range(len(inputs))], folder / "model.onnx"
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore")
-        axes = dict(zip(names, free, strict=True))
-        torch.onnx.export(model, inputs, path, input_names=names, dynamic_axes=axes, opset_version=opset, dynamo=False)
-    return Module.load(compile_model(path, out=folder / "out"))
 
 
 class BoxesToRois(nn.Module):
