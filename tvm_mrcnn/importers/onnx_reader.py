@@ -14,6 +14,9 @@ from tvm_mrcnn.errors import CheckpointError
 from tvm_mrcnn.importers.network import Input, Network, Node
 
 _OLDEST_OPSET = 9
+# Early releases of mmcv write its nodes without a domain, and MMDeploy writes them in its own.
+_MMCV_DOMAINS = ("", "ai.onnx", "mmcv", "mmdeploy")
+_MMCV_ATTRIBUTES = {"group": "groups", "deformable_group": "deform_groups", "deformable_groups": "deform_groups"}
 _AGAIN = "Copy or export it again."
 
 
@@ -111,6 +114,9 @@ def _network(graph: onnx.GraphProto, opset: int) -> Network:
     for proto in graph.node:
         op = proto.op_type if proto.domain in ("", "ai.onnx") else f"{proto.domain}::{proto.op_type}"
         attributes = {attribute.name: _attribute(attribute, opset) for attribute in proto.attribute}
+        if proto.op_type.startswith("MMCV") and proto.domain in _MMCV_DOMAINS:
+            op = f"mmcv::{proto.op_type}"
+            attributes = {_MMCV_ATTRIBUTES.get(name, name): value for name, value in attributes.items()}
         if op == "Constant":
             ((kind, value),) = attributes.items()
             constants[proto.output[0]] = np.asarray(value, np.float32 if kind.startswith("value_float") else None)

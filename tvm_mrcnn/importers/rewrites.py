@@ -20,7 +20,7 @@ _SPELLINGS: list[tuple[str, Any]] = [
 
 def simplified(network: Network) -> Network:
     """With constants folded, copies left out, and each activation in one node, which a convolution can absorb."""
-    network = _without_copies(fold_constants(network))
+    network = _with_counts(_without_copies(fold_constants(network)))
     producers = network.producers()
     return network.with_nodes([_activation(node, network, producers) or node for node in network.nodes])
 
@@ -35,6 +35,26 @@ def _without_copies(network: Network) -> Network:
         else:
             nodes.append(dataclasses.replace(node, inputs=inputs))
     return dataclasses.replace(network, nodes=nodes, outputs=[originals.get(name, name) for name in network.outputs])
+
+
+def _with_counts(network: Network) -> Network:
+    """For `x[mask] = values`, PyTorch's exporter expands the values to the mask's sum, which must then be a size."""
+    producers, counts = network.producers(), {}
+    for shape in (producers.get(node.inputs[-1]) for node in network.nodes if node.op == "Expand"):
+        for total in map(producers.get, shape.inputs) if shape and shape.op == "Concat" else [shape]:
+            if total and total.op == "ReduceSum" and len(total.inputs) == 1 and _sums_a_vector(total, network):
+                counts[total] = Node("CountSet", total.name, producers[total.inputs[0]].inputs, total.outputs)
+    return network.with_nodes([counts.get(node, node) for node in network.nodes])
+
+
+def _sums_a_vector(total: Node, network: Network) -> bool:
+    """Whether its input is flattened and cast, and its one axis is summed and kept."""
+    producers, settings = network.producers(), total.attributes
+    cast = producers.get(total.inputs[0])
+    flat = producers.get(cast.inputs[0]) if cast and cast.op == "Cast" else None
+    shape = network.constants.get(flat.inputs[-1]) if flat and flat.op == "Reshape" else None
+    whole = settings.get("keepdims", 1) and not settings.get("noop_with_empty_axes")
+    return bool(whole) and shape is not None and shape.size == 1
 
 
 def _activation(node: Node, network: Network, producers: dict[str, Node]) -> Node | None:

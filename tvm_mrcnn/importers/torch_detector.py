@@ -21,7 +21,7 @@ from torchvision.ops import FrozenBatchNorm2d, MultiScaleRoIAlign
 from tvm_mrcnn.checkpoints.class_names import ClassNames
 from tvm_mrcnn.config import ModelConfig
 from tvm_mrcnn.errors import CheckpointError
-from tvm_mrcnn.importers import torch_reader
+from tvm_mrcnn.importers import torch_conditions, torch_reader
 from tvm_mrcnn.importers.detectors import Layer, Parts
 from tvm_mrcnn.importers.network import refuse
 from tvm_mrcnn.ops.compute import round_up
@@ -264,10 +264,15 @@ def _check_any_size(program: ExportedProgram, config: ModelConfig) -> None:
     lengths = sorted({round_up(side, step) for side in range(_LEAST_SIDE // 2 + 1, longest + 1, 31)})
     short = round_up(max(min(config.min_size, config.max_size), _LEAST_SIDE // 2 + 1), step)
     shapes = [shape for side in lengths for shape in ((short, side), (side, short))]
-    for guard in {guard.expr for guard in sides[0].node.shape_env.guards}:
-        if guard.func.__name__ == "Unequality" and guard.rhs in (0, 1):
-            continue
-        for shape in shapes:
+    guards = {guard.expr for guard in sides[0].node.shape_env.guards}
+    checks = [(guard, shapes) for guard in guards if not (guard.func.__name__ == "Unequality" and guard.rhs in (0, 1))]
+    # The backbone's own tests are tried at small sizes too, down to a quarter of the usual side.
+    usual = round_up(min(config.min_size, config.max_size), step)
+    every = range(round_up(min(usual // 4 + 1, short), step), round_up(config.max_size, step) + 1, step)
+    small = [shape for side in every for shape in ((usual, side), (side, usual))]
+    checks += [(guard, small) for guard, _ in torch_conditions.own_tests(sides[0].node.shape_env)]
+    for guard, tried in checks:
+        for shape in tried:
             if guard.xreplace({height: sympy.Integer(shape[0]), width: sympy.Integer(shape[1])}) == sympy.false:
                 condition = str(guard).replace(str(height), "height").replace(str(width), "width")
                 raise CheckpointError(

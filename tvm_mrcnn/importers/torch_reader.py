@@ -2,7 +2,6 @@
 
 import copy
 import warnings
-from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -11,7 +10,7 @@ from torch.export import ExportedProgram
 from torch.export.graph_signature import InputKind, OutputKind
 
 from tvm_mrcnn.errors import CheckpointError, InputError
-from tvm_mrcnn.importers import lowering, rewrites, torch_operators
+from tvm_mrcnn.importers import lowering, rewrites, torch_conditions, torch_operators
 from tvm_mrcnn.importers.arrays import ArrayGraph
 from tvm_mrcnn.importers.network import Input, Network
 from tvm_mrcnn.importers.torch_writer import Writer, dtype_name
@@ -37,13 +36,13 @@ def export(module: nn.Module, inputs: tuple, keywords: dict, dynamic_shapes: Any
         raise CheckpointError(f"torch.export cannot trace {what}. {type(error).__name__}: {cause}") from error
 
 
-def read(program: ExportedProgram, problems: Sequence[tuple[str, str]] = ()) -> Network:
-    """Raises one error for all operators that are not supported, together with `problems` found earlier."""
-    if not all(map(_can_stay, program.graph.nodes)):
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore")
-            program = program.run_decompositions({})  # replaces writes in place, and keeps whole operators
-    writer, inputs = Writer(), []
+def read(program: ExportedProgram, checks_sizes: bool = False) -> Network:
+    """Raises one error for all operators that are not supported.
+
+    With `checks_sizes`, a call fails at sizes for which the module would have taken another path.
+    """
+    program = _decomposed(program)
+    writer, inputs, tensors = Writer(), [], []
     stored = {**program.state_dict, **program.constants}
     placeholders = [node for node in program.graph.nodes if node.op == "placeholder"]
     for node, entry in zip(placeholders, program.graph_signature.input_specs, strict=True):
@@ -53,16 +52,39 @@ def read(program: ExportedProgram, problems: Sequence[tuple[str, str]] = ()) -> 
             shape = tuple(side if isinstance(side, int) else _size_name(side) for side in value.shape)
             inputs.append(Input(node.name, dtype_name(value.dtype), shape))
             writer.bind(node, node.name)
-        else:
+            tensors.append(node)
+        elif node.users:
             raise InputError(f"The input {node.name} is no tensor. Make it one, or a constant of the module.")
     unsupported = [found for node in program.graph.nodes if (found := torch_operators.write(writer, node))]
     results = zip(program.graph.output_node().args[0], program.graph_signature.output_specs, strict=True)  # type: ignore[arg-type]
     outputs = [writer.name(result) for result, entry in results if entry.kind == OutputKind.USER_OUTPUT]
+    outputs = [name for name in outputs if name]  # None is left out
+    if not outputs:
+        raise CheckpointError("The model returns no tensor. Its forward() must return its results.")
+    if checks_sizes:
+        writer.current = program.graph.output_node()
+        outputs[0], unchecked = torch_conditions.write(writer, tensors, outputs[0])
+        unsupported += unchecked
     state = [e.target for e in program.graph_signature.output_specs if e.kind == OutputKind.BUFFER_MUTATION]
     unsupported += [("a buffer that changes from call to call", str(name)) for name in state]
     network = rewrites.simplified(Network(inputs, writer.constants, writer.nodes, outputs))
-    lowering.check_operators(network.nodes, [*problems, *unsupported])
+    lowering.check_operators(network.nodes, unsupported)
     return network
+
+
+def _decomposed(program: ExportedProgram) -> ExportedProgram:
+    """Without writes in place and composite operators. All other operators stay whole."""
+    tried: set[Any] = set()
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        if not all(map(_can_stay, program.graph.nodes)):
+            program = program.run_decompositions({})
+        # One composite can be made of others.
+        while found := {n.target for n in program.graph.nodes if torch_operators.is_composite(n)} - tried:
+            known = torch.export.default_decompositions()
+            tried |= found
+            program = program.run_decompositions({op: known[op] for op in tried if op in known})
+    return program
 
 
 def _size_name(side: Any) -> int | str:
@@ -85,6 +107,16 @@ def _can_stay(node: fx.Node) -> bool:
     return fresh and readers == [node] and "dropout" not in str(target.target)
 
 
+def _example(value: Any) -> Any:
+    """None, text and flags stay as they are, and are compiled in."""
+    if value is None or isinstance(value, str | bool):
+        return value
+    try:
+        return torch.as_tensor(value).detach().cpu().clone()
+    except (RuntimeError, TypeError, ValueError) as error:
+        raise InputError(f"example_inputs holds a {type(value).__name__} ({error}). Give tensors.") from None
+
+
 def array_graph(model: nn.Module | ExportedProgram, example_inputs: Any, dynamic_shapes: Any) -> ArrayGraph:
     if isinstance(model, nn.Module):
         if example_inputs is None:
@@ -92,11 +124,11 @@ def array_graph(model: nn.Module | ExportedProgram, example_inputs: Any, dynamic
                 f"{type(model).__name__} is not a torchvision MaskRCNN or FasterRCNN, so it is compiled as a graph of "
                 "arrays. Give example_inputs=(tensor, ...), and dynamic_shapes for sizes that can change."
             )
-        given = torch.utils._pytree.tree_map(lambda x: torch.as_tensor(x).detach().cpu().clone(), example_inputs)
+        given = torch.utils._pytree.tree_map(_example, example_inputs)
         keywords = given if isinstance(given, dict) else {}
-        positional = () if keywords else (given,) if isinstance(given, torch.Tensor) else tuple(given)
+        positional = () if keywords else tuple(given) if isinstance(given, tuple | list) else (given,)
         model = export(private_copy(model), positional, keywords, dynamic_shapes, "the model")
-    network = read(model)
+    network = read(model, checks_sizes=True)
     sides: list[Any] = [
         side for tensor in user_inputs(model) for side in tensor.shape if isinstance(side, torch.SymInt)
     ]

@@ -57,6 +57,8 @@ for _op, _function in {
     **{"Abs": tirx.abs, "Neg": operator.neg, "Floor": tirx.floor, "Ceil": tirx.ceil, "Round": tirx.nearbyint},
     **{"Exp": tirx.exp, "Log": tirx.log, "Sqrt": tirx.sqrt, "Erf": tirx.erf, "Sin": tirx.sin, "Cos": tirx.cos},
     "Tanh": tirx.tanh,
+    "Log2": tirx.log2,
+    "Sign": lambda value: let(value, lambda x: f32(x > 0) - f32(x < 0)),
     "Reciprocal": lambda x: 1.0 / x,
     "Softplus": lambda value: let(value, lambda x: tirx.max(x, f32(0)) + tirx.log(tirx.exp(-tirx.abs(x)) + 1.0)),
     "FloorDiv": lambda a, b: tirx.floor(a / b) if _is_float(a) else tirx.floordiv(a, _nonzero(b)),

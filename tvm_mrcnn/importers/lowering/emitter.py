@@ -25,9 +25,19 @@ from tvm_mrcnn.importers.lowering.values import (
 )
 from tvm_mrcnn.model.graph import Tensor
 from tvm_mrcnn.model.layers import Layers, Map
+from tvm_mrcnn.ops.activations import let
 from tvm_mrcnn.ops.compute import CHANNEL_MULTIPLE, Expr, Tiled, as_type, f32, i64, pick, placed, round_up, size
 
 Operand = Value | np.ndarray  # an array is a constant, or holds sizes
+
+
+def _renamed(binding: tirx.Let) -> Expr:
+    """A formula can use an operand or an index twice, and TVM wants each variable to be bound once."""
+    return let(binding.value, lambda new: _with_variable(binding.body, binding.var, new))
+
+
+def _with_variable(body: Expr, old: tirx.Var, new: Expr) -> Expr:
+    return tvm_ffi.structural_map(body, (tirx.Var, lambda variable: new if variable.same_as(old) else variable))
 
 
 class Reader:
@@ -38,7 +48,7 @@ class Reader:
         self._column: tuple[Expr, Expr] | None = None
 
     def __call__(self, x: Value, index: Index) -> Expr:
-        return self.size(x.at(self, index))
+        return tvm_ffi.structural_map(self.size(x.at(self, index)), (tirx.Let, _renamed))
 
     def size(self, value: Size) -> Expr:
         if isinstance(value, int):

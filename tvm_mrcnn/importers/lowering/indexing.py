@@ -40,6 +40,14 @@ def element_count(low: Emitter, x: Operand) -> np.ndarray:
     return sizes.size_array([product(x.shape)], ())
 
 
+@lowers("Require")
+def require(low: Emitter, x: Operand, *margins: Operand) -> Operand:
+    """`x`, on the calls on which none of the sizes in `margins` is negative."""
+    for margin in margins:
+        low.equal(sizes.smaller(sizes_in(margin)[0], 0), 0, "it was traced for other sizes")
+    return x
+
+
 @lowers("ConstantOfShape")
 def filled(low: Emitter, shape: Operand, *, value: np.ndarray | None = None) -> Value:
     return expand(low, np.zeros((), np.float32) if value is None else value.reshape(()), shape)
@@ -269,7 +277,11 @@ def pad(low: Emitter, x: Operand, pads: Any, value: Any = None, axes: Any = None
 
 def _position(index: Expr, side: Size) -> Expr:
     """An index from the data: counted from the end if negative, and held within the axis."""
-    return tirx.max(tirx.min(let(i64(index), lambda at: tirx.Select(at < 0, at + side, at)), i64(side - 1)), 0)
+    if isinstance(index, tirx.IntImm):
+        forwards = i64(index.value + side if index.value < 0 else index.value)
+    else:
+        forwards = let(i64(index), lambda at: tirx.Select(at < 0, at + side, at))
+    return tirx.max(tirx.min(forwards, i64(side - 1)), 0)
 
 
 def _check_indices(low: Emitter, indices: Operand, side: Size) -> None:
@@ -292,8 +304,23 @@ def gather(low: Emitter, x: Operand, indices: Operand, *, axis: int = 0) -> Valu
         return source.at(memory, [*index[:axis], position, *index[axis + chosen.rank :]])
 
     shape = (*source.shape[:axis], *chosen.shape, *source.shape[axis + 1 :])
-    cost = source.cost + chosen.cost + bool(chosen.rank)
+    cost = source.cost + chosen.cost + (bool(chosen.rank) or isinstance(indices, Value))
     return Value(shape, source.dtype, at, source.order if chosen.rank == 1 else None, cost)
+
+
+@lowers("GatherElements")
+def gather_elements(low: Emitter, x: Operand, indices: Operand, *, axis: int = 0) -> Value:
+    source, chosen = low.value(x), low.value(indices)
+    (axis,) = axes_in(axis, source.rank)
+    _check_indices(low, indices, source.shape[axis])
+    for other, (side, wanted) in enumerate(zip(source.shape, chosen.shape, strict=True)):
+        if other != axis:
+            low.equal(sizes.smaller(side, wanted), wanted, "its indices reach beyond its input")
+
+    def at(memory: Memory, index: Index) -> Expr:
+        return source.at(memory, replaced(index, axis, _position(chosen.at(memory, index), source.shape[axis])))
+
+    return Value(chosen.shape, source.dtype, at, None, source.cost + chosen.cost + 1)
 
 
 def _index_rows(low: Emitter, x: Value, indices: Operand) -> tuple[Value, int]:
@@ -389,3 +416,11 @@ def nonzero(low: Emitter, x: Operand) -> Value:
     positions = from_array(low.graph.compute(searching.set_positions, mask, ends, count), (count,), "int64")
     shape = x.shape or (1,)
     return Value((len(shape), count), "int64", lambda m, i: pick(i[0], sizes.unravel(positions.at(m, i[1:]), shape)))
+
+
+@lowers("CountSet")
+def count_set(low: Emitter, mask: Operand) -> np.ndarray:
+    """The sum of a mask as a size, in a vector of one."""
+    if low.value(mask).dtype != "bool":
+        raise Unfit("its result is a size that depends on the data")
+    return sizes.size_array(nonzero(low, mask).shape[1:])

@@ -1,6 +1,7 @@
 """Sums, extremes, matrix products and the normalisations that are made of them."""
 
 import functools
+import math
 import operator
 from collections.abc import Sequence
 from typing import Any
@@ -17,14 +18,24 @@ from tvm_mrcnn.importers.lowering.values import CHANNELS_LAST, Value, from_array
 from tvm_mrcnn.ops.activations import let
 from tvm_mrcnn.ops.compute import CHANNEL_MULTIPLE, Expr, f32, i64, round_up
 
-_REDUCERS = {"sum": te.sum, "max": te.max, "min": te.min}
-_REDUCERS["prod"] = te.comm_reducer(lambda a, b: a * b, lambda dtype: tirx.const(1, dtype))
-
 
 def _nothing(kind: str, dtype: str) -> Expr:
     if kind in ("sum", "prod"):
         return tirx.const(int(kind == "prod"), dtype)
+    if dtype == "float32":
+        return f32(-math.inf if kind == "max" else math.inf)
     return tirx.min_value(dtype) if kind == "max" else tirx.max_value(dtype)
+
+
+def _reducer(kind: str, join: Any) -> Any:
+    """TVM's own maximum and minimum start from finite numbers, which they return in place of infinity."""
+    return te.comm_reducer(lambda a, b: join(a, b), lambda dtype: _nothing(kind, str(dtype)))
+
+
+_REDUCERS = {
+    kind: _reducer(kind, join) for kind, join in {"max": tirx.max, "min": tirx.min, "prod": operator.mul}.items()
+}
+_REDUCERS["sum"] = te.sum
 
 
 def reduced(low: Emitter, x: Value, axes: Sequence[int], kind: str) -> Value:

@@ -104,6 +104,25 @@ def roi_align(
     )
 
 
+@lowers("mmcv::MMCVRoiAlign", mode=["avg", "max"])
+def mmcv_roi_align(
+    low: Emitter,
+    x: Operand,
+    rois: Operand,
+    *,
+    output_height: int,
+    output_width: int,
+    spatial_scale: float = 1.0,
+    sampling_ratio: int = 0,
+    mode: str = "avg",
+    aligned: int = 1,
+) -> Value:
+    size = (output_height, output_width)
+    return roi_pool(
+        low, x, rois, size=size, scale=spatial_scale, ratio=sampling_ratio, aligned=bool(aligned), mode=mode
+    )
+
+
 @lowers("mmcv::MMCVDeformRoIPool")
 def mmcv_deform_roi_pool(
     low: Emitter,
@@ -191,6 +210,20 @@ def mmcv_modulated_deform_conv(
 
 @lowers("mmcv::MMCVDeformConv2d", bias=[0])
 def mmcv_deform_conv(
-    low: Emitter, x: Operand, offsets: Operand, weight: Operand, *, bias: int = 0, im2col_step: int = 0, **settings: Any
+    low: Emitter,
+    x: Operand,
+    offsets: Operand,
+    weight: Operand,
+    *,
+    stride: Any = 1,
+    padding: Any = 0,
+    dilation: Any = 1,
+    groups: int = 1,
+    deform_groups: int = 1,
+    bias: int = 0,
+    im2col_step: int = 0,
 ) -> Value:
-    return mmcv_modulated_deform_conv(low, x, offsets, None, weight, **settings)
+    geometry = {"stride": stride, "padding": padding, "dilation": dilation}
+    return mmcv_modulated_deform_conv(
+        low, x, offsets, None, weight, None, groups=groups, deform_groups=deform_groups, **geometry
+    )

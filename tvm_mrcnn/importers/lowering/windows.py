@@ -126,6 +126,13 @@ class _Axis:
     new: Size
     step: tuple[Size, Size]
 
+    def copied_if_equal(self) -> "_Axis":
+        above, below = self.step
+        if not 1 < below / above < 2:
+            return self
+        grows = sizes.smaller(simple(self.new - self.old), 1)
+        return _Axis(self.old, self.new, (simple(below + (above - below) * grows), below))
+
     def source(self, at: Expr, rule: str) -> tuple[Expr, Expr]:
         """Where an output reads, as a fraction of whole numbers, so that no rounding can move it over a border."""
         above, below = map(i64, self.step)
@@ -187,12 +194,16 @@ def resize(
     mode: str = "nearest",
     coordinate_transformation_mode: str = "half_pixel",
     nearest_mode: str = "round_prefer_floor",
+    copies_equal_sides: bool = False,
     **_for_other_modes: Any,
 ) -> Value:
+    """`copies_equal_sides`: an axis whose scale is too near 1 to change its length stays as it is."""
     x, rule = low.stored(low.value(operand)), coordinate_transformation_mode
     images, channels, *plane = _resized_axes(x, scales, wanted, axes)
     for axis in (images, channels):
         low.equal(axis.old, axis.new, "it resizes more than the height and the width")
+    if copies_equal_sides:
+        plane = [axis.copied_if_equal() for axis in plane]
     if all(sizes.same(*axis.step) for axis in plane):
         return x
 

@@ -14,6 +14,13 @@ _ON_SIZES: dict[Any, str] = {
     getattr(operator, op.lower()): op for op in ("Add", "Sub", "Mul", "Neg", "Mod", "FloorDiv")
 }
 _ON_SIZES |= {torch.sym_max: "Max", torch.sym_min: "Min"}
+_ON_FRACTIONS: dict[Any, str] = {**_ON_SIZES, operator.truediv: "Div", torch.sym_float: "Identity"}
+# PyTorch itself spells these in operators that have rules.
+_COMPOSITE = {
+    *("hstack", "vstack", "dstack", "column_stack", "concatenate", "atleast_1d", "atleast_2d", "atleast_3d", "tile"),
+    *("narrow", "numpy_T", "mT", "movedim", "moveaxis", "unflatten", "ravel", "broadcast_to", "broadcast_tensors"),
+    *("meshgrid", "aminmax", "addcmul", "pixel_shuffle", "pixel_unshuffle", "channel_shuffle"),
+}
 
 
 def _operator_name(node: fx.Node) -> str:
@@ -27,6 +34,11 @@ def _operator_name(node: fx.Node) -> str:
 
 def supports(node: fx.Node) -> bool:
     return _operator_name(node) in RULES
+
+
+def is_composite(node: fx.Node) -> bool:
+    """Whether a node must be decomposed before it is translated."""
+    return hasattr(node.target, "_schema") and _operator_name(node) in _COMPOSITE
 
 
 def _only_checks(node: fx.Node) -> bool:
@@ -57,6 +69,8 @@ def _translated(w: Writer, node: Any) -> Any:
         return results if results == "missing" else results[node.args[1]]
     if node.target in _ON_SIZES and type_of(node) == "int64":
         return w(_ON_SIZES[node.target], *node.args)
+    if node.target in _ON_FRACTIONS and type_of(node) == "float32":
+        return w(_ON_FRACTIONS[node.target], *(w.cast(x, "float32") for x in node.args))
     if not supports(node) or not hasattr(node.target, "_schema"):
         raise Unsupported
     rest = node.target._schema.arguments[len(node.args) :]

@@ -19,14 +19,21 @@ def _comparing(op: str, w: Writer, a: Any, b: Any) -> str:
 
 
 for _names, _op in {
-    **{name.lower(): name for name in ("Abs", "Neg", "Floor", "Ceil", "Exp", "Log", "Sqrt", "Erf", "Sin", "Cos")},
-    **{name.lower(): name for name in ("Tanh", "Relu", "Sigmoid", "Silu", "HardSwish", "Reciprocal")},
+    **{name.lower(): name for name in ("Abs", "Neg", "Exp", "Log", "Sqrt", "Erf", "Sin", "Cos")},
+    **{name.lower(): name for name in ("Tanh", "Relu", "Sigmoid", "Silu", "HardSwish", "Reciprocal", "Sign")},
     "logical_not": "Not",
     "alias clone contiguous detach lift_fresh_copy to _to_copy type_as": "Identity",
 }.items():
     rule(_names)(functools.partial(promoting, _op, 1))
 for _names, _op in {
-    **{"mul": "Mul", "pow": "Pow", "maximum": "Max", "minimum": "Min", "floor_divide": "FloorDiv", "remainder": "Mod"},
+    **{
+        "mul multiply": "Mul",
+        "pow": "Pow",
+        "maximum": "Max",
+        "minimum": "Min",
+        "floor_divide": "FloorDiv",
+        "remainder": "Mod",
+    },
     **{"logical_and": "And", "logical_or": "Or", "logical_xor": "Xor", "matmul mm bmm": "MatMul"},
 }.items():
     rule(_names)(functools.partial(promoting, _op, 2))
@@ -39,8 +46,8 @@ def _on_masks(op: str, w: Writer, *operands: Any) -> str:
     return promoting(op, 2, w, *operands)
 
 
-for _names, _op in {"bitwise_not": "Not", "bitwise_and __and__": "And", "bitwise_or __or__": "Or"}.items():
-    rule(_names)(functools.partial(_on_masks, _op))
+for _op in ("Not", "And", "Or", "Xor"):
+    rule(f"bitwise_{_op.lower()} __{_op.lower()}__")(functools.partial(_on_masks, _op))
 
 
 def scaled(w: Writer, x: Any, factor: Any) -> Any:
@@ -51,7 +58,18 @@ def _clip(w: Writer, x: Any, low: Any = None, high: Any = None) -> str:
     return w("Clip", *(as_result(w, each) for each in (x, low, high)))
 
 
-@rule("div")
+def _to_whole(op: str, w: Writer, x: Any, decimals: int = 0) -> str:
+    require(decimals == 0, "decimals")
+    if type_of(x) != "float32":
+        return w("Identity", x)
+    return w("Mul", w("Sign", x), w("Floor", w("Abs", x))) if op == "Trunc" else w(op, x)
+
+
+for _op in ("Floor", "Ceil", "Round", "Trunc"):
+    rule(_op.lower())(functools.partial(_to_whole, _op))
+
+
+@rule("div true_divide")
 def _divide(w: Writer, a: Any, b: Any, rounding: str | None = None) -> str:
     require(rounding != "trunc" or type_of(w.current) != "float32", "rounding_mode='trunc'")
     return promoting("FloorDiv" if rounding == "floor" else "Div", 2, w, a, b)
@@ -79,6 +97,8 @@ RULES |= {
     "sub": lambda w, a, b, alpha=1: w("Sub", as_result(w, a), scaled(w, b, alpha)),
     "rsub": lambda w, a, b, alpha=1: w("Sub", as_result(w, b), scaled(w, a, alpha)),
     "rsqrt": lambda w, x: w("Reciprocal", w("Sqrt", as_result(w, x))),
+    # In float32, log(x) / log(2) can fall short of a whole number, and RoIs are given levels by its floor.
+    "log2": lambda w, x: w("Log2", as_result(w, x)),
     "square": lambda w, x: w("Pow", x, 2),
     "ne": lambda w, a, b: w("Not", _comparing("Equal", w, a, b)),
     **dict.fromkeys(["clamp", "clip", "clamp_min", "hardtanh"], _clip),

@@ -58,6 +58,9 @@ def _parts(w: Writer, x: Any, axis: int, lengths: Any = None) -> list[str]:
     count = len(w.current.meta["val"])
     if lengths is not None and not isinstance(lengths, list):
         rest = w("Sub", w.side(x, axis), w("Mul", lengths, count - 1))
+        # The number of parts is that of the trace, so the last can be neither too long nor empty.
+        least = w("Min", lengths, min(count - 1, 1))
+        x = w("Require", x, w("Sub", lengths, rest), w("Sub", rest, least))
         lengths = [lengths] * (count - 1) + [rest]
     return w("Split", x, lengths, axis=axis, num_outputs=count, results=count)
 
@@ -135,6 +138,12 @@ def _arange(w: Writer, *arguments: Any) -> str:
     return as_result(w, w("Range", *(w.cast(bound, kind) for bound in bounds)))
 
 
+@rule("masked_select")
+def _masked_select(w: Writer, x: Any, mask: Any) -> str:
+    x, mask = (w("Reshape", w("Expand", a, w("Shape", b)), [-1]) for a, b in ((x, mask), (mask, x)))
+    return w("Gather", x, w("Gather", w("NonZero", mask), 0))
+
+
 def _full(w: Writer, shape: Any, value: Any) -> str:
     return w("Expand", as_result(w, value), shape)
 
@@ -167,7 +176,8 @@ RULES |= {
     ),
     "flip": lambda w, x, axes: w("Slice", x, [-1] * len(axes), [-_END] * len(axes), axes, [-1] * len(axes)),
     "select": lambda w, x, axis, index: w("Gather", x, index, axis=axis),
-    "index_select": lambda w, x, axis, index: w("Gather", x, index, axis=axis),
+    "index_select": lambda w, x, axis, index: w("Gather", x, w("Reshape", index, [-1]), axis=axis),
+    "gather": lambda w, x, axis, index, *_: w("GatherElements", x, index, axis=axis),
     "chunk": lambda w, x, count, axis: _parts(w, x, axis, w("FloorDiv", w("Add", w.side(x, axis), count - 1), count)),
     "unbind": lambda w, x, axis: [w("Gather", x, n, axis=axis) for n in range(len(w.current.meta["val"]))],
     "stack": lambda w, parts, axis: w("Concat", *(w("Unsqueeze", as_result(w, x), [axis]) for x in parts), axis=axis),

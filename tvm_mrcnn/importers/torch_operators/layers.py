@@ -7,7 +7,7 @@ import torch
 from torch import fx
 
 from tvm_mrcnn.importers.torch_operators.elementwise import promoting
-from tvm_mrcnn.importers.torch_operators.registry import RULES, as_result, require, rule
+from tvm_mrcnn.importers.torch_operators.registry import RULES, as_result, rank_of, require, rule
 from tvm_mrcnn.importers.torch_writer import Writer, shape_of
 from tvm_mrcnn.ops.arguments import pair
 
@@ -27,10 +27,24 @@ def _conv_transpose(w: Writer, x: Any, weight: Any, bias: Any, *settings: Any) -
     return w("ConvTranspose", x, weight, bias, output_padding=pair(extra), group=groups, **geometry)
 
 
+@rule("convolution")
+def _convolution(w: Writer, x: Any, weight: Any, bias: Any, *settings: Any) -> str:
+    stride, padding, dilation, transposed, extra, groups = settings
+    require(rank_of(weight) == 4, "other than two dimensions")
+    if transposed:
+        return _conv_transpose(w, x, weight, bias, stride, padding, extra, groups, dilation)
+    return _conv(w, x, weight, bias, stride, padding, dilation, groups)
+
+
 @rule("linear")
 def _linear(w: Writer, x: Any, weight: Any, bias: Any) -> str:
     result = w("MatMul", x, w("Transpose", weight))
     return result if bias is None else w("Add", result, bias)
+
+
+@rule("addmm")
+def _addmm(w: Writer, bias: Any, a: Any, b: Any, beta: float, alpha: float) -> str:
+    return w("Gemm", a, b, bias, alpha=alpha, beta=beta)
 
 
 def _batch_norm(w: Writer, x: Any, scale: Any, shift: Any, mean: Any, variance: Any, eps: float) -> str:
@@ -98,7 +112,8 @@ def _nearest(placing: str, rounding: str, w: Writer, x: Any, size: Any, factors:
 @rule("upsample_bilinear2d")
 def _bilinear(w: Writer, x: Any, size: Any, corners: bool, factors: Any, *_: Any) -> str:
     placing = "align_corners" if corners else "half_pixel"
-    return _resize(w, x, size, factors, mode="linear", coordinate_transformation_mode=placing)
+    settings = {"coordinate_transformation_mode": placing, "copies_equal_sides": size is None}
+    return _resize(w, x, size, factors, mode="linear", **settings)
 
 
 @rule("pad")
@@ -111,6 +126,13 @@ def _pad(w: Writer, x: Any, amounts: Any, mode: str, value: Any) -> str:
 def _reduce(op: str, w: Writer, x: Any, axes: Any = None, keep: bool = False, *_: Any) -> str:
     axes = axes if isinstance(axes, list | tuple) else [axes] if isinstance(axes, int) else None
     return w(op, as_result(w, x), axes, keepdims=int(bool(keep)))
+
+
+def _any(w: Writer, x: Any, axes: Any = None, keep: bool = False, *, of: bool = True) -> str:
+    """With `of=False`, whether all are set: whether none is not."""
+    hits = w.cast(x, "bool") if of else w("Not", w.cast(x, "bool"))
+    count = w("ReduceSum", w.cast(hits, "int64"), [axes] if isinstance(axes, int) else axes, keepdims=int(keep))
+    return as_result(w, w("Greater" if of else "Equal", count, 0))
 
 
 def _extreme(op: str, w: Writer, x: Any, other: Any = None, keep: bool = False) -> Any:
@@ -133,7 +155,17 @@ RULES |= {
     "_upsample_nearest_exact2d": functools.partial(_nearest, "half_pixel", "round_prefer_ceil"),
     "constant_pad_nd": lambda w, x, amounts, value: _pad(w, x, amounts, "constant", value),
     "softmax": lambda w, x, axis, *_: w("Softmax", x, axis=axis),
-    **{name: functools.partial(_reduce, f"Reduce{name.title()}") for name in ("sum", "mean")},
+    **{name: functools.partial(_reduce, f"Reduce{name.title()}") for name in ("sum", "mean", "prod")},
+    "any": _any,
+    "all": functools.partial(_any, of=False),
     **{f"a{op.lower()}": functools.partial(_reduce, f"Reduce{op}") for op in ("Max", "Min")},
     **{op.lower(): functools.partial(_extreme, op) for op in ("Max", "Min")},
+}
+
+# As `run_decompositions` leaves them. Their further results serve training.
+RULES |= {
+    "_softmax": RULES["softmax"],
+    "max_pool2d_with_indices": lambda *given: [RULES["max_pool2d"](*given)],
+    "native_layer_norm": lambda *given: [RULES["layer_norm"](*given)],
+    "native_group_norm": lambda w, x, scale, shift, *rest: [RULES["group_norm"](w, x, rest[3], scale, shift, rest[4])],
 }
