@@ -19,18 +19,18 @@ _TASKS = 16  # a layer of the usual size is cut into at least so many, for as ma
 # Costs in multiply-adds, measured roughly on an AVX-512 server: of taking a value through one of Winograd's
 # transforms and the cache, and of a weight. That is twice the time to fetch it, since it takes up memory as well.
 _TRANSFORM_COST, _WEIGHT_COST = 48, 40
+# Transforming the weights on each call costs as much as some 10 patches, and leaves a fifth of their bytes to store.
+_COMPACT_PATCHES, _COMPACT_BYTES = 128, 4 << 20
 
 
 def convolution_knobs(op: Conv, pixels: int, target: Target) -> DirectKnobs | WinogradKnobs:
     if winograd.applies(op):
         instruction = instruction_of(op, target)
-        # int8 is chosen for its size too, so transformed float32 weights must earn their place many times over.
-        weight_cost = _WEIGHT_COST * (30 if instruction and instruction.dot.weight == "int8" else 1)
         # Larger patches are no faster on large maps, and cost accuracy and memory.
-        patch = min((2, 4, 5), key=lambda m: _winograd_cost(op, pixels, m, weight_cost))
-        per_weight = pixels / (instruction.speed if instruction else 1) + weight_cost * _weight_bytes(instruction) / 4
-        if _winograd_cost(op, pixels, patch, weight_cost) < 9 * op.stored_channels * op.stored_outputs * per_weight:
-            return _winograd_knobs(op, patch, target)
+        patch = min((2, 4, 5), key=lambda m: _winograd_cost(op, pixels, m))
+        per_weight = pixels / (instruction.speed if instruction else 1) + _WEIGHT_COST * _weight_bytes(instruction) / 4
+        if _winograd_cost(op, pixels, patch) < 9 * op.stored_channels * op.stored_outputs * per_weight:
+            return _winograd_knobs(op, pixels, patch, target)
     return direct_knobs(op, pixels, target)
 
 
@@ -38,22 +38,32 @@ def _weight_bytes(instruction: Instruction | None) -> int:
     return np.dtype(instruction.dot.weight).itemsize if instruction else 4
 
 
-def _winograd_cost(op: Conv, pixels: int, m: int, weight_cost: float) -> float:
+def _must_be_small(op: Conv, target: Target) -> bool:
+    """int8 is chosen for its size too."""
+    return _weight_bytes(instruction_of(op, target)) == 1
+
+
+def _patches(op: Conv, pixels: int, m: int) -> float:
     if op.fixed_size:
-        patches = pixels / math.prod(op.fixed_size) * math.prod(ceil_div(side, m) for side in op.fixed_size)
-    else:
-        patches = (math.sqrt(pixels) / m + 0.5) ** 2
+        return pixels / math.prod(op.fixed_size) * math.prod(ceil_div(side, m) for side in op.fixed_size)
+    return (math.sqrt(pixels) / m + 0.5) ** 2
+
+
+def _winograd_cost(op: Conv, pixels: int, m: int) -> float:
+    patches = _patches(op, pixels, m)
     pairs, values = op.stored_channels * op.stored_outputs, op.stored_channels + op.stored_outputs
-    return (m + 2) ** 2 * (pairs * (patches + weight_cost) + values * patches * _TRANSFORM_COST)
+    return (m + 2) ** 2 * (pairs * (patches + _WEIGHT_COST) + values * patches * _TRANSFORM_COST)
 
 
-def _winograd_knobs(op: Conv, m: int, target: Target) -> WinogradKnobs:
+def _winograd_knobs(op: Conv, pixels: int, m: int, target: Target) -> WinogradKnobs:
     rows, vectors = default_tile(target, op.stored_outputs)
-    frequencies = (m + 2) ** 2
-    if 4 * frequencies * op.stored_channels * op.stored_outputs <= target.cache_bytes:
-        return WinogradKnobs(m, rows, vectors, 2, shared=False)
+    weight_bytes = 4 * (m + 2) ** 2 * op.stored_channels * op.stored_outputs
+    compact = weight_bytes > _COMPACT_BYTES and _patches(op, pixels, m) >= _COMPACT_PATCHES
+    compact |= _must_be_small(op, target)
+    if weight_bytes <= target.cache_bytes:
+        return WinogradKnobs(m, rows, vectors, 2, shared=False, compact=compact)
     # Some 120 patches make up for reading the weights, and their spectra still fit a shared cache.
-    return WinogradKnobs(m, rows, vectors, 120 // rows, shared=True)
+    return WinogradKnobs(m, rows, vectors, 120 // rows, shared=True, compact=compact)
 
 
 def direct_knobs(op: Conv, pixels: int, target: Target) -> DirectKnobs:
@@ -72,7 +82,7 @@ def direct_knobs(op: Conv, pixels: int, target: Target) -> DirectKnobs:
         tiles, band = 192 // rows, largest_divisor(panels, 256 // width)
         depth = largest_divisor(op.stored_channels // 16, target.cache_bytes // (itemsize << 14)) * 16
     tiles = min(tiles, ceil_div(pixels * (panels // band), rows * _TASKS))
-    return DirectKnobs(rows, vectors, max(tiles, 1), band, depth)
+    return DirectKnobs(rows, vectors, max(tiles, 1), band, depth, instruction.unroll if instruction else 4)
 
 
 def convolution_candidates(op: Conv, target: Target) -> dict[type, dict[str, list[Any]]]:
@@ -91,4 +101,6 @@ def convolution_candidates(op: Conv, target: Target) -> dict[type, dict[str, lis
     spaces: dict[type, dict[str, list[Any]]] = {DirectKnobs: {**common, "panels": panels, "depth": depths}}
     if winograd.applies(op):
         spaces[WinogradKnobs] = {**common, "patch": list(winograd.PATCH_SIZES), "shared": [False, True]}
+        if _must_be_small(op, target):  # otherwise `compact` stays the default's: a search sees time, but not memory
+            spaces[WinogradKnobs]["compact"] = [True]
     return spaces

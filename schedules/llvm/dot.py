@@ -21,6 +21,7 @@ class Instruction:
     # From a vector of totals, one 32-bit word of the map in every lane, and a vector of weights, to the new totals.
     emit: Callable[[Expr, Expr, Expr], Expr]
     llvm_ir: str = ""  # what `emit` calls
+    unroll: int = 4  # steps of the sum
 
 
 def instruction_for(dtype: str, target: Target) -> Instruction | None:
@@ -62,7 +63,8 @@ def _add_pairs(totals: Expr, words: Expr, weights: Expr) -> Expr:
     return totals + tirx.call_llvm_pure_intrin("int32x8", "llvm.x86.avx2.pmadd.wd", *pairs)
 
 
-_WORDS = Instruction(Dot(2, "int16", "int8", "int32"), 1.4, _add_pairs)
+# LLVM regroups the additions of more unrolled steps, and then runs out of registers.
+_WORDS = Instruction(Dot(2, "int16", "int8", "int32"), 1.6, _add_pairs, unroll=2)
 
 
 def _bfloat16(intrinsic: str, lanes: int) -> Instruction:

@@ -4,15 +4,18 @@ A block of patches goes through three steps: the input transform, a matrix produ
 transform. Its spectra stay in cache between them.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial
 from typing import NamedTuple
 
 from tvm import s_tir, tirx
 
 from tvm_mrcnn.ops import winograd as ops
+from tvm_mrcnn.ops.coding import FLOAT32
 from tvm_mrcnn.ops.compute import Expr, ceil_div, i64
 from tvm_mrcnn.ops.conv import Conv, Tiling
 from tvm_mrcnn.ops.kernel import Kernel
+from tvm_mrcnn.schedules.llvm.dot import instruction_of
 from tvm_mrcnn.schedules.llvm.tiles import LINE, Start, SumLoop, check_tile, prefetch, vectorize_rows
 from tvm_mrcnn.schedules.lowering import Block, Loop, Lowering
 from tvm_mrcnn.targets import Target
@@ -29,6 +32,8 @@ class WinogradKnobs:
     shared: bool
     unroll: int = 4
     prefetch: bool = True
+    # True: the weights are stored as a direct kernel's are, and each call transforms them into scratch memory.
+    compact: bool = False
 
 
 class _Transform(NamedTuple):
@@ -44,12 +49,16 @@ def build(op: Conv, knobs: WinogradKnobs, target: Target) -> Kernel:
     width, m = check_tile(op, knobs.rows, knobs.vectors, target), knobs.patch
     if not ops.applies(op) or m not in ops.PATCH_SIZES:
         raise ValueError(f"{knobs} cannot compute {op}")
-    low = Lowering(ops.winograd(op, Tiling(knobs.rows, width, knobs.tiles, 1 if knobs.shared else 2), m))
+    instruction = instruction_of(op, target)
+    compact = replace(FLOAT32, weight=(instruction.dot if instruction else FLOAT32).weight) if knobs.compact else None
+    low = Lowering(ops.winograd(op, Tiling(knobs.rows, width, knobs.tiles, 1 if knobs.shared else 2), m, compact))
+    if compact:
+        _weight_transform(low.sch, target.lanes)
     _schedule(low, op, knobs, target.lanes)
     return Kernel(
         low.kernel(),
         f"winograd{m}_{op.channels}_{op.outputs}",
-        lambda weight, bias: ops.pack(op, width, m, weight, bias),
+        partial(ops.pack_compact, op, width, compact) if compact else partial(ops.pack, op, width, m),
         flops_per_row=2 * op.stored_channels * op.stored_outputs * ((m + 2) / m) ** 2,
         overwrites=1 if op.in_place else None,
     )
@@ -93,6 +102,22 @@ def _schedule(low: Lowering, op: Conv, knobs: WinogradKnobs, lanes: int) -> None
             prefetch(low, before.row, "spectrum", at, 1)
             at = [0, other, low.index(after.column), 0, low.index(after.patches) + 1, 0, after.channel]
             prefetch(low, after.column, "product", at, 1)
+
+
+def _weight_transform(sch: s_tir.Schedule, lanes: int) -> None:
+    weight, half = sch.get_sblock("weight"), sch.get_sblock("half_weight")
+    u, v, panel, c, k = sch.get_loops(weight)
+    vector, lane = sch.split(k, [None, lanes])
+    sch.reorder(u, panel, c, vector, v, lane)
+    sch.compute_at(half, vector)
+    sch.set_scope(half, 0, "local")
+    for stage in (half, weight):
+        *_, column, lane = sch.get_loops(stage)
+        sch.unroll(column)
+        sch.vectorize(lane)
+    sch.unroll(vector)
+    sch.parallel(sch.fuse(u, panel))
+    sch.storage_align(weight, 0, 1, 2 * LINE, LINE)
 
 
 def _input_transform(low: Lowering, lanes: int) -> _Transform:

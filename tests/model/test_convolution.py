@@ -33,6 +33,10 @@ CASES = {
         f"winograd {m}": (Conv(24, 32, SAME, 1, "relu", "same"), WinogradKnobs(m, 4, 2, 3, shared=m % 4 > 0))
         for m in winograd.PATCH_SIZES
     },
+    **{
+        f"winograd {m}, compact": (Conv(24, 40, SAME), WinogradKnobs(m, 4, 2, 3, shared=m % 4 > 0, compact=True))
+        for m in winograd.PATCH_SIZES
+    },
     "winograd over RoIs": (Conv(32, 16, SAME, fixed_size=(14, 14)), WinogradKnobs(5, 6, 1, 4, shared=True)),
 }
 

@@ -20,6 +20,7 @@ from tvm_mrcnn.ops.window import Window
 from tvm_mrcnn.schedules import compile_kernel, llvm
 from tvm_mrcnn.schedules.llvm import conv
 from tvm_mrcnn.schedules.llvm.choice import direct_knobs
+from tvm_mrcnn.schedules.llvm.winograd import WinogradKnobs
 
 
 def cpu(name, triple="x86_64-linux-gnu"):
@@ -59,9 +60,9 @@ def emulated(built, arguments, output, folder):
     return np.fromfile(folder / f"{len(arguments)}.bin", output[1]).reshape(output[0])
 
 
-def convolved(op, machine, inputs, weight, bias, size, folder):
+def convolved(op, machine, inputs, weight, bias, size, folder, knobs=None):
     target, mnemonic, needs = machine
-    kernel = llvm.build(op, direct_knobs(op, 5000, target), target)
+    kernel = llvm.build(op, knobs or direct_knobs(op, 5000, target), target)
     built = compile_kernel(kernel.func, target)
     assert mnemonic is None or re.search(mnemonic, built.inspect_source("asm"))
     arguments = [*inputs, *kernel.pack(weight, bias), 1, *size]
@@ -114,6 +115,20 @@ def test_outputs_are_rounded_and_saturate(name, output, activation, tmp_path):
 
 def bits(values):
     return torch.tensor(values).bfloat16().view(torch.uint16).numpy()
+
+
+@pytest.mark.parametrize(("dtype", "target"), [("int8", INT8["avx2"][0]), (BFLOAT16, BF16["avx512-bf16"][0])])
+def test_winograd_from_narrow_weights(dtype, target, tmp_path):
+    op, size = Conv(32, 32, Window.square(3), dtype=dtype, coding=Coding("float32")), (7, 11)
+    rng, knobs = np.random.default_rng(3), WinogradKnobs(5, 4, 2, 3, shared=True, compact=True)
+    x, weight = rng.integers(-127, 128, (77, 32)).astype("f4"), rng.integers(-127, 128, (32, 32, 3, 3)).astype("f4")
+    weight[:, 0, 0, 0], bias = 127, rng.normal(0, 99, 32).astype("f4")
+    weight *= 2.0 ** rng.integers(-6, -3, (32, 1, 1, 1))
+    assert llvm.build(op, knobs, target).pack(weight, bias)[0].nbytes == weight.size * np.dtype(dtype).itemsize
+    stored = bits(x) if dtype == BFLOAT16 else x.astype(dtype)
+    got = convolved(op, (target, None, HOST.cpu_features[0]), [stored], weight, bias, size, tmp_path, knobs)
+    want = exact(x, weight, bias, op, size)
+    np.testing.assert_allclose(got, want, rtol=0, atol=5e-5 * np.abs(want).max())
 
 
 @pytest.mark.parametrize("shape", ["1x1", "3x3"])

@@ -10,7 +10,7 @@ import numpy as np
 from numpy.polynomial import polynomial
 from tvm import te, tirx
 
-from tvm_mrcnn.ops.coding import widened
+from tvm_mrcnn.ops.coding import Dot, widened
 from tvm_mrcnn.ops.compute import Compute, DerivedSizes, Expr, ceil_div, f32, i64, matrix, pick, placed, size, unravel
 from tvm_mrcnn.ops.conv import Conv, Epilogue, Tiling, pack_bias
 from tvm_mrcnn.ops.window import Window
@@ -45,11 +45,12 @@ def transforms(m: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     return inputs, kernel, outputs
 
 
-def winograd(op: Conv, tiling: Tiling, m: int) -> Compute:
+def winograd(op: Conv, tiling: Tiling, m: int, compact: Dot | None = None) -> Compute:
     """A row of the tiling is one patch.
 
     Stages: `origin` and `patch` gather the input, `half_in` and `spectrum` transform it, `product` multiplies each
     frequency (u, v) by its own matrix, and `half_out` and `result` transform back. `target` is where results go.
+    With `compact`, the weights come untransformed and in that type, and `half_weight` and `weight` transform them.
     """
     derived = DerivedSizes()
     sizes = images, height, width = size("images"), size("height"), size("width")
@@ -71,7 +72,11 @@ def winograd(op: Conv, tiling: Tiling, m: int) -> Compute:
         return tirx.Select(exists, (image * height + y) * width + x, i64(-1))
 
     x, epilogue = matrix("x", channels, op.dtype), Epilogue(op)
-    weight = te.placeholder((n, n, outputs // panel, channels, panel), name="weight")
+    if compact:
+        given = te.placeholder((outputs // panel, channels, 3, 3, panel), compact.weight, name="taps")
+        weight = _transformed(given, m)
+    else:
+        weight = given = te.placeholder((n, n, outputs // panel, channels, panel), name="weight")
 
     origin = te.compute((*grid, n, n), lambda b, t, r, i, j: row_of((b, t, r), i - 1, j - 1), "origin")
     patch = te.compute(
@@ -110,7 +115,24 @@ def winograd(op: Conv, tiling: Tiling, m: int) -> Compute:
         return placed(epilogue(total, tirx.max(row, 0), channel), row >= 0, row, channel)
 
     result = te.compute((*grid, m, m, outputs // panel, panel), finish, "result")
-    return Compute([x, *epilogue.inputs(weight)], sizes, result, (images * height * width, outputs), derived)
+    return Compute([x, *epilogue.inputs(given)], sizes, result, (images * height * width, outputs), derived)
+
+
+def _transformed(taps: te.Tensor, m: int) -> te.Tensor:
+    (panels, channels, _, _, panel), kernel = taps.shape, transforms(m)[1]
+
+    def down(u: Expr, p: Expr, c: Expr, j: Expr, k: Expr) -> Expr:
+        top, middle, bottom = (
+            pick(u, [f32(float(factor)) for factor in kernel[:, i]]) * widened(taps[p, c, i, j, k]) for i in range(3)
+        )
+        return top + middle + bottom
+
+    half = te.compute((m + 2, panels, channels, 3, panel), down, "half_weight")
+    return te.compute(
+        (m + 2, m + 2, panels, channels, panel),
+        lambda u, v, p, c, k: pick(v, _paired_rows(kernel, lambda j: half[u, p, c, j, k])),
+        "weight",
+    )
 
 
 def _dot(coefficients: Sequence[float], terms: Sequence[Expr]) -> Expr | None:
@@ -158,3 +180,12 @@ def pack(op: Conv, panel: int, m: int, weight: np.ndarray, bias: np.ndarray) -> 
     spectrum = np.kron(kernel, kernel) @ taps.reshape(9, -1)
     steps = [pack_bias(op, np.ones(op.outputs))] if op.coding else []
     return [spectrum.astype(np.float32).reshape(m + 2, m + 2, *taps.shape[1:]), *steps, pack_bias(op, bias)]
+
+
+def pack_compact(op: Conv, panel: int, compact: Dot, weight: np.ndarray, bias: np.ndarray) -> list[np.ndarray]:
+    """The same inputs where `winograd` transforms the weights itself."""
+    codes, steps, bias = compact.encode(weight, bias, op.dtype)
+    padded = np.zeros((op.stored_outputs, op.stored_channels, 3, 3), compact.weight)
+    padded[: op.outputs, : op.channels] = codes
+    taps = np.ascontiguousarray(padded.reshape(-1, panel, op.stored_channels, 3, 3).transpose(0, 2, 3, 4, 1))
+    return [taps, *[pack_bias(op, steps)] * (op.coding is not None), pack_bias(op, bias)]
