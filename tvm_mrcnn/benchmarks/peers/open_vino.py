@@ -45,9 +45,8 @@ def convert(model: Path, threads: int, calibration: Path | None) -> Path:
 def _quantised(model: Path, calibration: Path) -> Any:
     nncf = optional.require("nncf", "OpenVINO at int8")
     others = nncf.IgnoredScope(patterns=[f"^(?!.*{quantising.LAYERS}).*"], validate=False)
-    return nncf.quantize(
-        openvino.Core().read_model(model), nncf.Dataset(list(np.load(calibration))), ignored_scope=others
-    )
+    graph = openvino.Core().read_model(model).clone()  # reading leaves dead nodes behind, on which NNCF fails
+    return nncf.quantize(graph, nncf.Dataset(list(np.load(calibration))), ignored_scope=others)
 
 
 class OpenVino(Runner):
