@@ -54,7 +54,8 @@ class ArrayModule(Module):
         except ShapeMisfit as error:
             shapes = ", ".join(f"{name} {x.shape}" for name, x in zip(self.input_names, inputs, strict=True))
             raise InputError(
-                f"The graph cannot take {shapes}: sizes that must agree differ, or a map is smaller than a window."
+                f"The graph cannot take {shapes}: sizes that must agree differ, a map is smaller than a window, "
+                "or the model takes another path at these sizes than at those of its example inputs."
             ) from error.__cause__
         # Scalars travel as one element, and booleans as bytes.
         outputs = tuple(
