@@ -11,6 +11,7 @@ from PIL import Image
 
 import tvm_mrcnn
 from tvm_mrcnn import agreement
+from tvm_mrcnn.artifact import Manifest
 
 
 def main() -> int:
@@ -22,7 +23,7 @@ def main() -> int:
     args = parser.parse_args()
     picture = np.asarray(Image.open(args.image).convert("RGB"))
     modules = [tvm_mrcnn.Module.load(folder) for folder in (args.first, args.second)]
-    report = agreement.compare(modules[1](picture), modules[0](picture))
+    report = agreement.compare(modules[1](picture), modules[0](picture), Manifest.read(args.second).precision)
     seconds: list[list[float]] = [[], []]
     for turn in range(args.pairs + 2):
         for index in (turn % 2, 1 - turn % 2):

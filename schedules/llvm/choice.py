@@ -20,7 +20,7 @@ _TASKS = 16  # a layer of the usual size is cut into at least so many, for as ma
 # transforms and the cache, and of a weight. That is twice the time to fetch it, since it takes up memory as well.
 _TRANSFORM_COST, _WEIGHT_COST = 48, 40
 # Transforming the weights on each call costs as much as some 10 patches, and leaves a fifth of their bytes to store.
-_COMPACT_PATCHES, _COMPACT_BYTES = 128, 4 << 20
+_COMPACT_PATCHES, _COMPACT_BYTES = 48, 4 << 20
 
 
 def convolution_knobs(op: Conv, pixels: int, target: Target) -> DirectKnobs | WinogradKnobs:
