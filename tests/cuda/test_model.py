@@ -14,7 +14,8 @@ from tiny_models import SIZES, as_tensor, mask_rcnn_model, picture
 from torch import nn
 
 import tvm_mrcnn
-from tvm_mrcnn import Module, agreement, checkpoints, compile_model
+from tvm_mrcnn import Module, agreement, boxes, checkpoints, compile_model
+from tvm_mrcnn.artifact import Manifest
 from tvm_mrcnn.compiler import recording
 from tvm_mrcnn.errors import ArtifactError, Error, InputError
 
@@ -100,6 +101,26 @@ def test_fp16_agrees_with_fp32(driver, demo):
     assert report.ok and report.expected >= 2, report
 
 
+@pytest.mark.full
+def test_fp16_agrees_with_fp32_on_photos(driver, demo, shared):
+    photos = [np.array(Image.open(path)) for path in sorted(shared.glob("data/pennfudan/val/*"))]
+    report = agreement.compare(*(driver.call("detect", built, photos)[0] for built in demo), "fp16")
+    print(report)
+    assert report.ok and report.expected >= 20, report
+
+
+@pytest.mark.full
+def test_fp16_with_a_box_whose_area_overflows_float16(driver, tmp_path):
+    limits = {"min_size": 352, "max_size": 352, "rpn_post_nms_top_n": 40, "max_detections": 3}
+    spec = checkpoints.load("demo", overrides=limits)
+    pixels = np.array(Image.open(Path(tvm_mrcnn.__file__).with_name("demo") / "sample.jpg").resize((352, 352)))
+    found, _ = driver.call("detect", build(driver, spec, tmp_path / "gpu", "fp16"), [pixels])
+    expected = Module.load(compile_model(spec, out=tmp_path / "cpu"))(pixels)
+    assert boxes.area(expected.xyxy[expected.confidence > 0.5]).max() > np.finfo(np.float16).max
+    report = agreement.compare(found, [expected], "fp16")
+    assert report.ok, report
+
+
 def test_profile_times_every_call(driver, artifact):
     rows, calls = driver.call("profile", artifact, PICTURES[2])
     assert len(rows) == len(calls)
@@ -176,3 +197,18 @@ def test_same_answers_as_the_cpu_with_deformable_pooling(driver, deformable, tmp
     found, _ = driver.call("detect", build(driver, spec, tmp_path / "gpu"), pictures)
     report = agreement.compare(found, Module.load(compile_model(spec, out=tmp_path / "cpu"))(pictures))
     assert report.ok and report.expected >= 30 and len(found[-1]) == 0, report
+
+
+@pytest.mark.full
+@pytest.mark.filterwarnings("ignore:The file does not record BatchNorm's epsilon")
+@pytest.mark.parametrize("name", ["torchvision_v2", "maskrcnn_benchmark", "mmdet_mdpool", "detectron2"])
+def test_each_family_compiles_and_agrees_with_the_cpu(driver, nvcc, shared, standin, name, tmp_path):
+    limits = {"min_size": 64, "max_size": 96, "rpn_post_nms_top_n": 12, "max_detections": 2, "score_threshold": 0}
+    weights, config = next(standin(name).glob("model.*")), next(standin(name).glob("config.*"), None)
+    spec = checkpoints.load(weights, config=config, overrides=limits)
+    photos = [np.array(Image.open(path)) for path in sorted(shared.glob("data/pennfudan/val/*"))[:2]]
+    found, _ = driver.call("detect", build(driver, spec, tmp_path / "fp32", real=True), photos)
+    report = agreement.compare(found, Module.load(compile_model(spec, out=tmp_path / "cpu"))(photos))
+    assert report.ok and report.expected > 0, report
+    with mock.patch.object(recording, "add_record", lambda folder, manifest, *_: manifest):
+        assert Manifest.read(compile_model(spec, "cuda:sm_75", tmp_path / "fp16", precision="fp16")).precision == "fp16"
