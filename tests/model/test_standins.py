@@ -27,7 +27,6 @@ def compare(standin, standin_artifact):
             wanted.append({**found, "masks": found["masks"] > 0.5})
         report = agreement.compare([module(pixels) for pixels in pictures], wanted)
         print(report)
-        assert report.ok, report
         return report
 
     return compare
@@ -52,14 +51,19 @@ def photos(shared, step):
     ids=str,
 )
 def test_same_answers(compare, shared, name, sizes, step):
-    assert compare(name, sizes, photos(shared, step)).expected > 0
+    report = compare(name, sizes, photos(shared, step))
+    if not report.ok and step > 1:
+        # The rule's 2% are for near-ties in NMS, and a single one can exceed that in a few photos. All of them decide.
+        report = compare(name, sizes, photos(shared, 1))
+    assert report.ok and report.expected > 0, report
 
 
 @pytest.mark.shared
 def test_extreme_sizes(compare, shared):
     photo = Image.open(sorted(shared.glob("data/pennfudan/val/*"))[0])
     pictures = [np.array(photo.resize(size)) for size in [(1, 1), (2000, 40), (40, 2000), (4000, 3000)]]
-    assert compare("torchvision", (320, 512), pictures).expected > 0
+    report = compare("torchvision", (320, 512), pictures)
+    assert report.ok and report.expected > 0, report
 
 
 @pytest.mark.shared
