@@ -54,6 +54,7 @@ def deform_roi_pool(
 
     `offset` is (R, 2, *output_size), with x in plane 0 and y in plane 1.
     """
+    offset = offset if gamma else None  # a product with 0 folds away, and takes the argument with it
     moved = {} if offset is None else {"gamma": float(gamma)}
     return _pool(input, rois, offset, output_size, spatial_scale, sampling_ratio, **moved)
 
