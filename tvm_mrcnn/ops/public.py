@@ -54,8 +54,8 @@ def deform_roi_pool(
 
     `offset` is (R, 2, *output_size), with x in plane 0 and y in plane 1.
     """
-    offset = offset if gamma else None  # a product with 0 folds away, and takes the argument with it
-    moved = {} if offset is None else {"gamma": float(gamma)}
+    # A product with a gamma of 0 would fold away, and take the argument with it. The offset is then only checked.
+    moved = {"gamma": float(gamma)} if offset is not None and gamma else {}
     return _pool(input, rois, offset, output_size, spatial_scale, sampling_ratio, **moved)
 
 
@@ -133,7 +133,7 @@ def _pool(
     if offset is not None:
         arguments.check_shape("offset", shape_of(offset), (shape_of(table)[0], 2, *op.size))
         offset = checks.with_shape("offset", _argument("offset", offset), (table.shape[0], 2, *op.size))
-        offset = layout.offset_rows(offset, size=op.size)
+        offset = None if op.gamma is None else layout.offset_rows(offset, size=op.size)
     x, samples = layout.to_rows(_argument("input", input)), Samples(op, table, offset, images, [(height, width)])
 
     def sample(at: tuple, i: Expr, j: Expr, c: Expr) -> Expr:
