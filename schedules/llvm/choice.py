@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from tvm_mrcnn.ops import winograd
-from tvm_mrcnn.ops.coding import FLOAT32
+from tvm_mrcnn.ops.coding import BFLOAT16, FLOAT32
 from tvm_mrcnn.ops.compute import ceil_div
 from tvm_mrcnn.ops.conv import Conv
 from tvm_mrcnn.schedules.llvm.conv import DirectKnobs
@@ -38,9 +38,9 @@ def _weight_bytes(instruction: Instruction | None) -> int:
     return np.dtype(instruction.dot.weight).itemsize if instruction else 4
 
 
-def _must_be_small(op: Conv, target: Target) -> bool:
-    """int8 is chosen for its size too."""
-    return _weight_bytes(instruction_of(op, target)) == 1
+def _must_be_small(op: Conv) -> bool:
+    """int8 is chosen for its size too, and so are the float32 layers among its own."""
+    return op.coding is not None and op.dtype != BFLOAT16
 
 
 def _patches(op: Conv, pixels: int, m: int) -> float:
@@ -59,7 +59,7 @@ def _winograd_knobs(op: Conv, pixels: int, m: int, target: Target) -> WinogradKn
     rows, vectors = default_tile(target, op.stored_outputs)
     weight_bytes = 4 * (m + 2) ** 2 * op.stored_channels * op.stored_outputs
     compact = weight_bytes > _COMPACT_BYTES and _patches(op, pixels, m) >= _COMPACT_PATCHES
-    compact |= _must_be_small(op, target)
+    compact |= _must_be_small(op)
     if weight_bytes <= target.cache_bytes:
         return WinogradKnobs(m, rows, vectors, 2, shared=False, compact=compact)
     # Some 120 patches make up for reading the weights, and their spectra still fit a shared cache.
@@ -101,6 +101,6 @@ def convolution_candidates(op: Conv, target: Target) -> dict[type, dict[str, lis
     spaces: dict[type, dict[str, list[Any]]] = {DirectKnobs: {**common, "panels": panels, "depth": depths}}
     if winograd.applies(op):
         spaces[WinogradKnobs] = {**common, "patch": list(winograd.PATCH_SIZES), "shared": [False, True]}
-        if _must_be_small(op, target):  # otherwise `compact` stays the default's: a search sees time, but not memory
+        if _must_be_small(op):  # otherwise `compact` stays the default's: a search sees time, but not memory
             spaces[WinogradKnobs]["compact"] = [True]
     return spaces

@@ -11,7 +11,7 @@ from PIL import Image
 from tiny_models import SIZES, picture
 
 from tvm_mrcnn import Module, agreement, cli, compile, compile_model, evaluate
-from tvm_mrcnn.compiler import reduction
+from tvm_mrcnn.compiler import calibration, reduction, sensitivity
 from tvm_mrcnn.model.precision import FLOAT, Reduced, Statistics
 from tvm_mrcnn.ops.coding import BFLOAT16
 from tvm_mrcnn.schedules.llvm import conv, dot
@@ -34,8 +34,9 @@ def command(capsys, tiny_checkpoint, tmp_path):
 
 
 @needs_int8
-def test_compile_calibrates_and_reports(command, tiny_artifact, tmp_path):
+def test_compile_calibrates_and_reports(command, tiny_artifact, tmp_path, monkeypatch):
     """A random network amplifies rounding noise layer by layer, so accuracy is tested on the trained ones below."""
+    monkeypatch.setattr(sensitivity, "float_parts", lambda weights: [(), ("stem", "stage0")])  # one trial, for time
     (photos := tmp_path / "photos").mkdir()
     for seed in range(10):
         Image.fromarray(picture(96, 128, seed)).save(photos / f"{seed}.PNG")
@@ -43,6 +44,7 @@ def test_compile_calibrates_and_reports(command, tiny_artifact, tmp_path):
     status, text = command("--precision", "int8", "--calibrate", photos)
     assert status == 0
     assert "broken.jpg" in text and "from 8 pictures" in text and "on 2 pictures set aside" in text
+    assert "as sensitive: stem, stage0" in text
 
     held_out = [picture(96, 128, seed) for seed in (1, 6)]
     report = agreement.compare(*(Module.load(folder)(held_out) for folder in (tmp_path / "out", tiny_artifact)), "int8")
@@ -87,6 +89,37 @@ def test_sensitive_layers_stay_float():
     weight[:, 0] = 1000
     assert plan.folded("lopsided", weight, np.zeros(4), source, FLOAT, exact=False)[2]
     assert plan.kept_float == {"spiky", "lopsided"}
+
+
+def test_the_backbone_stays_float_from_its_start_while_the_artifact_is_small():
+    sizes = {"stem": 1, "stage0.0.conv1": 2, "stage0.0.shortcut": 2, "stage1.0.conv1": 10, "stage2.0.conv1": 15}
+    weights = {f"{name}.weight": np.zeros(size) for name, size in {**sizes, "box.fc0": 70}.items()}
+    parts = [(), ("stem", "stage0.0.shortcut"), ("stem", "stage0"), ("stem", "stage0", "stage1")]
+    assert sensitivity.float_parts(weights) == parts
+
+    ones = np.ones(16, np.float32)
+    layers = ["stage1.0.conv1", "stage10.0.conv1"]
+    plan = Reduced(dict.fromkeys(layers, Statistics(6 * ones, ones / 2, ones, 10**5)), parts[-1])
+    assert [plan.storage(layer, "relu", 16).dtype for layer in layers] == ["float32", "uint8"]
+
+
+@pytest.mark.parametrize(
+    ("noisy_trials", "kept"), [(0, ()), (2, ("stem", "stage0")), (9, ("stem", "stage0", "stage1"))]
+)
+def test_trials_end_with_the_first_quiet_one(tiny_artifact, tmp_path, noisy_trials, kept):
+    """Every trial is the yardstick itself: exact if its maps are read as float32, and far off if as 8-bit codes."""
+    Image.fromarray(picture(96, 128)).save(photo := tmp_path / "photo.png")
+    weights = {f"stage{stage}.0.conv1.weight": np.zeros(10**stage) for stage in range(3)}
+    tried = []
+
+    def build(plan):
+        tried.append(plan.float_parts)
+        if len(tried) > noisy_trials:
+            plan.statistics = {}
+        return tiny_artifact
+
+    plan = sensitivity.quiet_plan(calibration.measure(tiny_artifact, [photo]), weights, [photo], tiny_artifact, build)
+    assert plan.float_parts == kept and len(tried) == min(noisy_trials + 1, 3)
 
 
 @contextlib.contextmanager
@@ -143,5 +176,6 @@ def test_accuracy_on_every_pedestrian_photo(name, precision, shared, standin, st
         scores.append([json.loads((tmp_path / "ap.json").read_text())[kind]["AP"] for kind in ("box", "mask")])
     report = agreement.compare(*found, precision)
     print(f"RESULT {name} {precision}: {report}; box and mask AP {scores[0]}, at fp32 {scores[1]}")
+    print("CALIBRATION", json.loads((reduced / "manifest.json").read_text())["source"].get("calibration"))
     assert report.ok, report
     np.testing.assert_allclose(*scores, rtol=0, atol=1)

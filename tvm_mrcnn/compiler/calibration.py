@@ -12,6 +12,7 @@ from tvm_mrcnn.model.precision import Statistics
 from tvm_mrcnn.runtime.engine import Engine
 from tvm_mrcnn.runtime.pictures import PICTURE_SUFFIXES, read_picture
 
+PYRAMID = "fpn.output"  # how the names of the levels' layers begin
 _MOST_PICTURES = 120  # more no longer move the ranges
 _HELD_OUT_EVERY = 5
 _ROWS_FOR_MEANS = 2048  # of each map; peaks are taken over all rows
@@ -67,7 +68,7 @@ def measure(artifact: Path, pictures: Sequence[Path]) -> dict[str, Statistics]:
     finally:
         engine.close()
     # RoI pooling mixes the pyramid's levels, and the RPN's weights serve them all, so they share their steps.
-    levels = [layer for layer in seen if layer.startswith("fpn.output")]
+    levels = [layer for layer in seen if layer.startswith(PYRAMID)]
     pyramid = [sample for layer in levels for sample in seen[layer]]
     return {layer: _pooled(layer, pyramid if layer in levels else samples) for layer, samples in seen.items()}
 

@@ -1,6 +1,7 @@
 """Building at int8 or bf16: a float32 build for this machine comes first, to calibrate on and to compare with."""
 
 import dataclasses
+import shutil
 import tempfile
 from collections.abc import Callable
 from pathlib import Path
@@ -8,7 +9,7 @@ from typing import Any
 
 from tvm_mrcnn import agreement, targets
 from tvm_mrcnn.artifact import Manifest
-from tvm_mrcnn.compiler import calibration
+from tvm_mrcnn.compiler import calibration, sensitivity
 from tvm_mrcnn.errors import ArtifactError, InputError
 from tvm_mrcnn.model.precision import Reduced
 from tvm_mrcnn.ops.coding import BFLOAT16
@@ -27,6 +28,13 @@ def precisions(target: targets.Target) -> list[str]:
     return ["fp32", *(name for name, dtype in _DTYPES.items() if instruction_for(dtype, target))]
 
 
+def _runnable_here(precision: str) -> targets.Target | None:
+    """A target with kernels of this precision that this machine can run, however slowly."""
+    host = targets.resolve("llvm")
+    options = [host, targets.resolve("x86-64-v3")] if "avx512f" in host.cpu_features else [host]
+    return next((target for target in options if precision in precisions(target)), None)
+
+
 def check_calibration(precision: str, folder: Path | None) -> None:
     if precision == "int8" and folder is None:
         raise InputError("--precision int8 needs --calibrate DIR: a folder of photos like those the model will see.")
@@ -39,7 +47,7 @@ class Reduction:
 
     def __init__(self, spec: ModelSpec, precision: str, folder: Path | None, notice: Callable[[str], None]) -> None:
         check_calibration(precision, folder)
-        self._precision, self._notice = precision, notice
+        self._precision, self._notice, self._weights = precision, notice, spec.weights
         self._photos = None if folder is None else calibration.find_photos(folder, len(spec.config.pixel_mean), notice)
         self._expected: list[Detections] = []
         self.plan = Reduced() if precision in _DTYPES else None
@@ -53,8 +61,24 @@ class Reduction:
             build(targets.resolve("llvm"), "fp32", yardstick, None)
             if self._precision == "int8":
                 progress(f"Calibrating on {len(self._photos.calibration)} pictures")
-                self.plan = Reduced(calibration.measure(yardstick, self._photos.calibration))
+                self.plan = self._int8_plan(self._photos.calibration, yardstick, build, progress)
             self._expected = self._detect(yardstick)
+
+    def _int8_plan(
+        self, pictures: list[Path], yardstick: Path, build: Build, progress: Callable[[str], None]
+    ) -> Reduced:
+        statistics = calibration.measure(yardstick, pictures)
+        if (here := _runnable_here("int8")) is None:
+            return Reduced(statistics)
+
+        def trial(plan: Reduced) -> Path:
+            kept = f" with {', '.join(plan.float_parts)} in float32" if plan.float_parts else ""
+            progress(f"Measuring the rounding noise of a trial build{kept}")
+            shutil.rmtree(folder := yardstick.with_name("trial"), ignore_errors=True)
+            build(here, "int8", folder, plan)
+            return folder
+
+        return sensitivity.quiet_plan(statistics, self._weights, pictures, yardstick, trial)
 
     def with_agreement(
         self, manifest: Manifest, folder: Path, build: Build, progress: Callable[[str], None]
@@ -67,7 +91,7 @@ class Reduction:
             "folder": str(self._photos.folder.resolve()),
             "pictures": len(self._photos.calibration),
             "held_out": len(self._photos.held_out),
-            "kept_float": sorted(self.plan.kept_float),
+            "kept_float": [*self.plan.float_parts, *sorted(self.plan.kept_float)],
             "agreement": None,
         }
         if (found := self._detect_here(folder, build)) is None:
@@ -91,10 +115,10 @@ class Reduction:
         try:
             return self._detect(folder)
         except ArtifactError:
-            if self.host_precision() != self._precision:
+            if (here := _runnable_here(self._precision)) is None:
                 return None
         with tempfile.TemporaryDirectory(dir=folder) as scratch:
-            build(targets.resolve("llvm"), self._precision, Path(scratch, "host"), self.plan)
+            build(here, self._precision, Path(scratch, "host"), self.plan)
             return self._detect(Path(scratch, "host"))
 
     def _detect(self, artifact: Path) -> list[Detections]:

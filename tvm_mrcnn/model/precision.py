@@ -37,11 +37,14 @@ class Reduced:
     """bfloat16 throughout, or with `statistics`, 8 bits wherever they keep rounding noise far below the signal."""
 
     statistics: Mapping[str, Statistics] | None = None
-    kept_float: set[str] = field(default_factory=set)  # the layers found to be sensitive
+    float_parts: tuple[str, ...] = ()  # layers and whole stages whose outputs stay float32
+    kept_float: set[str] = field(default_factory=set)  # the other layers that are found to be sensitive
 
     def storage(self, layer: str, activation: str, channels: int) -> Storage:
         if self.statistics is None:
             return Storage(BFLOAT16)
+        if within(layer, self.float_parts):
+            return FLOAT
         if layer not in self.statistics:  # calibration never reached it
             self.kept_float.add(layer)
             return FLOAT
@@ -49,7 +52,7 @@ class Reduced:
         seen = Statistics(seen.peak[:channels], seen.mean[:channels], seen.power[:channels], seen.pixels)
         dtype = _code_type(activation)
         steps = _ranges(seen.peak) * _headroom(seen.pixels) / LARGEST_CODE[dtype]
-        if _decibels(seen.power.sum(), (steps**2).sum() / 12) < _LEAST_DECIBELS:
+        if decibels(seen.power.sum(), (steps**2).sum() / 12) < _LEAST_DECIBELS:
             self.kept_float.add(layer)
             return FLOAT
         return Storage(dtype, steps, seen)
@@ -75,7 +78,7 @@ class Reduced:
             rounded = codes * steps[:, None, None, None]
             mean, power = source.statistics.mean / source.steps, source.statistics.power / source.steps**2
             variance, error = spread(np.maximum(power - mean**2, 0)), rounded - weight
-            sensitive = _decibels((weight**2 * variance).sum(), (error**2 * variance).sum()) < _LEAST_DECIBELS
+            sensitive = decibels((weight**2 * variance).sum(), (error**2 * variance).sum()) < _LEAST_DECIBELS
             if sensitive:
                 self.kept_float.add(layer)
             else:  # the rounding errors shift each output's mean by a known amount, which the bias takes back
@@ -93,6 +96,10 @@ class Uncalibrated(Reduced):
 def stand_in(precision: str) -> Reduced | None:
     """What gives a model the kernels of a precision, without any photos."""
     return {"int8": Uncalibrated(), "bf16": Reduced()}.get(precision)
+
+
+def within(name: str, parts: tuple[str, ...]) -> bool:
+    return f"{name}.".startswith(tuple(f"{part}." for part in parts))
 
 
 def _code_type(activation: str) -> str:
@@ -122,5 +129,5 @@ def _headroom(pixels: int) -> float:
     return math.log(1e5) / math.log(max(pixels, 1000))
 
 
-def _decibels(signal: float, noise: float) -> float:
+def decibels(signal: float, noise: float) -> float:
     return 10 * float(np.log10(max(float(signal), 1e-30) / max(float(noise), 1e-30)))
