@@ -39,7 +39,7 @@ def _weight_bytes(instruction: Instruction | None) -> int:
 
 
 def _must_be_small(op: Conv) -> bool:
-    """int8 is chosen for its size too, and so are the float32 layers among its own."""
+    """int8 is chosen for its size too, so a layer that stays float32 must not make up for the others."""
     return op.coding is not None and op.dtype != BFLOAT16
 
 

@@ -12,7 +12,7 @@ from tiny_models import SIZES, picture
 
 from tvm_mrcnn import Module, agreement, cli, compile, compile_model, evaluate
 from tvm_mrcnn.compiler import calibration, reduction, sensitivity
-from tvm_mrcnn.model.precision import FLOAT, Reduced, Statistics
+from tvm_mrcnn.model.precision import FLOAT, Reduced, Statistics, without_photos
 from tvm_mrcnn.ops.coding import BFLOAT16
 from tvm_mrcnn.schedules.llvm import conv, dot
 
@@ -101,6 +101,17 @@ def test_the_backbone_stays_float_from_its_start_while_the_artifact_is_small():
     layers = ["stage1.0.conv1", "stage10.0.conv1"]
     plan = Reduced(dict.fromkeys(layers, Statistics(6 * ones, ones / 2, ones, 10**5)), parts[-1])
     assert [plan.storage(layer, "relu", 16).dtype for layer in layers] == ["float32", "uint8"]
+
+
+@pytest.mark.parametrize(
+    ("deformable", "kept"),
+    [([], ()), (["box.pool"], ()), (["stage1.0.conv2", "stage3.2.conv2"], ("stem", "stage0", "stage1", "stage2"))],
+)
+def test_bfloat16_starts_at_the_last_deformable_stage(deformable, kept):
+    plan = without_photos("bf16", ["stem.weight", *(f"{layer}.offset.weight" for layer in deformable)])
+    assert plan.float_parts == kept
+    assert plan.storage("stage2.0.conv1", "relu", 16).dtype == ("float32" if kept else BFLOAT16)
+    assert plan.storage("stage3.0.conv1", "relu", 16).dtype == BFLOAT16
 
 
 @pytest.mark.parametrize(

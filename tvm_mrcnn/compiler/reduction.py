@@ -11,7 +11,7 @@ from tvm_mrcnn import agreement, targets
 from tvm_mrcnn.artifact import Manifest
 from tvm_mrcnn.compiler import calibration, sensitivity
 from tvm_mrcnn.errors import ArtifactError, InputError
-from tvm_mrcnn.model.precision import Reduced
+from tvm_mrcnn.model.precision import Reduced, without_photos
 from tvm_mrcnn.ops.coding import BFLOAT16
 from tvm_mrcnn.runtime import Detections, Module
 from tvm_mrcnn.schedules.llvm.dot import instruction_for
@@ -50,9 +50,11 @@ class Reduction:
         self._precision, self._notice, self._weights = precision, notice, spec.weights
         self._photos = None if folder is None else calibration.find_photos(folder, len(spec.config.pixel_mean), notice)
         self._expected: list[Detections] = []
-        self.plan = Reduced() if precision in _DTYPES else None
+        self.plan = without_photos(precision, spec.weights)  # at int8, `calibrate` replaces it
 
     def calibrate(self, build: Build, beside: Path, progress: Callable[[str], None]) -> None:
+        if self.plan and self.plan.float_parts:
+            progress(f"Keeping {', '.join(self.plan.float_parts)} in float32: deformable layers amplify rounding noise")
         if self._photos is None:
             return
         with tempfile.TemporaryDirectory(dir=beside) as scratch:  # /tmp is often too small for weights

@@ -19,7 +19,7 @@ from tvm_mrcnn.runtime.pictures import read_picture
 _LEAST_DECIBELS = 24
 # Of the weights, at most. With the layers that read a float32 map, the artifact stays under half a checkpoint's size.
 _FLOAT_SHARE = 0.22
-_PICTURES, _ROWS = 5, 2048  # that are compared, and of each level
+_PICTURES, _ROWS = 10, 2048  # that are compared, and of each level
 
 Pyramids = list[list[np.ndarray]]  # by picture and level
 

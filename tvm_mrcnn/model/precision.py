@@ -1,7 +1,8 @@
 """The type in which each layer stores its output, and which layers multiply in float32 all the same."""
 
 import math
-from collections.abc import Mapping
+import re
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -34,17 +35,17 @@ FLOAT = Storage("float32")
 
 @dataclass
 class Reduced:
-    """bfloat16 throughout, or with `statistics`, 8 bits wherever they keep rounding noise far below the signal."""
+    """bfloat16, or with `statistics`, 8 bits wherever they keep rounding noise far below the signal."""
 
     statistics: Mapping[str, Statistics] | None = None
     float_parts: tuple[str, ...] = ()  # layers and whole stages whose outputs stay float32
     kept_float: set[str] = field(default_factory=set)  # the other layers that are found to be sensitive
 
     def storage(self, layer: str, activation: str, channels: int) -> Storage:
-        if self.statistics is None:
-            return Storage(BFLOAT16)
         if within(layer, self.float_parts):
             return FLOAT
+        if self.statistics is None:
+            return Storage(BFLOAT16)
         if layer not in self.statistics:  # calibration never reached it
             self.kept_float.add(layer)
             return FLOAT
@@ -93,9 +94,15 @@ class Uncalibrated(Reduced):
         return Storage(_code_type(activation))
 
 
-def stand_in(precision: str) -> Reduced | None:
-    """What gives a model the kernels of a precision, without any photos."""
-    return {"int8": Uncalibrated(), "bf16": Reduced()}.get(precision)
+def without_photos(precision: str, weight_names: Iterable[str]) -> Reduced | None:
+    """All that bf16 needs, and what gives a model the kernels of int8."""
+    if precision != "bf16":
+        return Uncalibrated() if precision == "int8" else None
+    # Noise moves a deformable layer's sampling positions, which makes more noise. So it may only start late.
+    stages = [
+        int(found[1]) for name in weight_names if (found := re.fullmatch(r"stage(\d+)\..*\.offset\.weight", name))
+    ]
+    return Reduced(float_parts=("stem", *map("stage{}".format, range(max(stages)))) if stages else ())
 
 
 def within(name: str, parts: tuple[str, ...]) -> bool:

@@ -13,7 +13,7 @@ from tvm_mrcnn.compiler import logs
 from tvm_mrcnn.compiler.dispatch import Dispatcher
 from tvm_mrcnn.model import detector
 from tvm_mrcnn.model.graph import Program
-from tvm_mrcnn.model.precision import stand_in
+from tvm_mrcnn.model.precision import without_photos
 from tvm_mrcnn.ops.compute import CHANNEL_MULTIPLE, round_up
 from tvm_mrcnn.ops.conv import Conv
 from tvm_mrcnn.ops.kernel import Kernel
@@ -77,7 +77,7 @@ def single_task(name: str, op: Conv | RoiPool, sizes: Sizes, target: Target) -> 
 def model_tasks(spec: ModelSpec, target: Target, precision: str) -> list[Task]:
     """Named after their first layers, the most work first."""
     recorder = _Recorder(Dispatcher(target, precision).dtype)
-    program = detector.build(spec, recorder, reduced=stand_in(precision))
+    program = detector.build(spec, recorder, reduced=without_photos(precision, spec.weights))
     calls: dict[tuple[Any, int], Counter[Sizes]] = defaultdict(Counter)
     layers: dict[tuple[Any, int], str] = {}
     for asked, call, (scalars, rows) in zip(recorder.asked, program.calls, _usual_calls(program), strict=True):
