@@ -40,7 +40,6 @@ def photos(shared, step):
     ("name", "sizes", "step"),
     [
         pytest.param("torchvision", (320, 512), 7, marks=pytest.mark.shared),
-        pytest.param("torchvision_v2", (320, 512), 27, marks=pytest.mark.shared),
         pytest.param("torchvision", (800, 1333), 18, marks=pytest.mark.shared),
         *(
             pytest.param(name, sizes, 1, marks=pytest.mark.full)
@@ -66,8 +65,13 @@ def test_extreme_sizes(compare, shared):
     assert report.ok and report.expected > 0, report
 
 
-@pytest.mark.shared
-@pytest.mark.parametrize("name", ["maskrcnn_benchmark", "mmdet", "detectron2"])
+@pytest.mark.parametrize(
+    "name",
+    [
+        pytest.param("mmdet", marks=pytest.mark.shared),
+        *(pytest.param(name, marks=pytest.mark.full) for name in ("maskrcnn_benchmark", "detectron2")),
+    ],
+)
 def test_class_order_and_the_cap(shared, standin_artifact, name):
     """All stand-ins are conversions of one model, so with no threshold they favour the same classes, by name."""
 

@@ -145,14 +145,9 @@ def bfloat16_anywhere():
         yield
 
 
-@pytest.mark.parametrize(
-    ("name", "precision"),
-    [
-        pytest.param("demo", "int8", marks=[needs_int8, pytest.mark.shared]),
-        *(pytest.param(name, "int8", marks=[needs_int8, pytest.mark.full]) for name in ("torchvision", "mmdet_dcnv2")),
-        *(pytest.param(name, "bf16", marks=pytest.mark.full) for name in ("demo", "torchvision", "mmdet_dcnv2")),
-    ],
-)
+@pytest.mark.full
+@pytest.mark.parametrize("precision", [pytest.param("int8", marks=needs_int8), "bf16"])
+@pytest.mark.parametrize("name", ["demo", "torchvision", "mmdet_dcnv2"])
 def test_accuracy_on_every_pedestrian_photo(name, precision, shared, standin, standin_artifact, tmp_path):
     if name == "demo":
         model, options, exact = name, {}, compile_model(name, out=tmp_path / "fp32")
