@@ -1,6 +1,8 @@
 """Running the float32 model on the user's photos: what its layers hold, and what it finds."""
 
+import contextlib
 import dataclasses
+import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -48,25 +50,36 @@ def find_photos(folder: Path, channels: int, notice: Callable[[str], None]) -> P
     return Photos(folder, [path for path in readable if path not in held_out], held_out)
 
 
+def observe_layers(
+    artifact: Path,
+    pictures: Sequence[Path],
+    note: Callable[[int, str, np.ndarray], None],
+    score_threshold: float,
+    max_detections: int,
+) -> None:
+    """Show `note` each convolution's output, with the picture's index and the layer's name."""
+
+    def pass_on(index: int, call: dict, output: np.ndarray) -> None:
+        if call["flops_per_row"] and len(output):
+            note(index, call["layer"], output)
+
+    with contextlib.closing(Engine(artifact)) as engine:
+        for index, path in enumerate(pictures):
+            picture = read_picture(path, engine.manifest.channels)
+            engine.observe(picture, functools.partial(pass_on, index), score_threshold, max_detections)
+
+
 def measure(artifact: Path, pictures: Sequence[Path]) -> dict[str, Statistics]:
     """The statistics of each convolution's output, by layer."""
     seen: dict[str, list[Statistics]] = {}
 
-    def note(call: dict, output: np.ndarray) -> None:
-        if call["flops_per_row"] and len(output):
-            some = output[:: len(output) // _ROWS_FOR_MEANS | 1].astype(np.float64)
-            peak = np.maximum(output.max(0), -output.min(0))
-            seen.setdefault(call["layer"], []).append(
-                Statistics(peak, some.mean(0), np.square(some).mean(0), len(output))
-            )
+    def note(_picture: int, layer: str, output: np.ndarray) -> None:
+        some = output[:: len(output) // _ROWS_FOR_MEANS | 1].astype(np.float64)
+        peak = np.maximum(output.max(0), -output.min(0))
+        seen.setdefault(layer, []).append(Statistics(peak, some.mean(0), np.square(some).mean(0), len(output)))
 
-    engine = Engine(artifact)
-    try:
-        for path in pictures:
-            # With no threshold, the mask head runs on every picture, however little is found.
-            engine.observe(read_picture(path, engine.manifest.channels), note, score_threshold=0, max_detections=20)
-    finally:
-        engine.close()
+    # With no threshold, the mask head runs on every picture, however little is found.
+    observe_layers(artifact, pictures, note, score_threshold=0, max_detections=20)
     # RoI pooling mixes the pyramid's levels, and the RPN's weights serve them all, so they share their steps.
     levels = [layer for layer in seen if layer.startswith(PYRAMID)]
     pyramid = [sample for layer in levels for sample in seen[layer]]

@@ -10,10 +10,8 @@ from pathlib import Path
 
 import numpy as np
 
-from tvm_mrcnn.compiler.calibration import PYRAMID
+from tvm_mrcnn.compiler.calibration import PYRAMID, observe_layers
 from tvm_mrcnn.model.precision import Reduced, Statistics, decibels, within
-from tvm_mrcnn.runtime.engine import Engine
-from tvm_mrcnn.runtime.pictures import read_picture
 
 # Of the pyramid's signal over its noise. At 23 dB about 90% of detections keep a partner, which is the least allowed.
 _LEAST_DECIBELS = 24
@@ -53,21 +51,15 @@ def float_parts(weights: Mapping[str, np.ndarray]) -> list[tuple[str, ...]]:
 
 
 def _pyramids(artifact: Path, pictures: Sequence[Path], plan: Reduced | None) -> Pyramids:
-    pyramids: Pyramids = []
+    pyramids: Pyramids = [[] for _ in pictures]
 
-    def note(call: dict, output: np.ndarray) -> None:
-        if call["flops_per_row"] and call["layer"].startswith(PYRAMID):
+    def note(picture: int, layer: str, output: np.ndarray) -> None:
+        if layer.startswith(PYRAMID):
             channels = output.shape[1]
-            unit = plan.storage(call["layer"], "none", channels).unit(channels) if plan else np.float32(1)
-            pyramids[-1].append(output[:: len(output) // _ROWS | 1] * unit)
+            unit = plan.storage(layer, "none", channels).unit(channels) if plan else np.float32(1)
+            pyramids[picture].append(output[:: len(output) // _ROWS | 1] * unit)
 
-    engine = Engine(artifact)
-    try:
-        for path in pictures:
-            pyramids.append([])
-            engine.observe(read_picture(path, engine.manifest.channels), note, score_threshold=1, max_detections=1)
-    finally:
-        engine.close()
+    observe_layers(artifact, pictures, note, score_threshold=1, max_detections=1)
     return pyramids
 
 
