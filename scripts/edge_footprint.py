@@ -23,7 +23,8 @@ from tvm_mrcnn import agreement, pack
 from tvm_mrcnn.artifact import Manifest
 from tvm_mrcnn.benchmarks.peers import onnx_runtime, paste
 from tvm_mrcnn.benchmarks.peers.source import Source
-from tvm_mrcnn.runtime import host, read_picture
+from tvm_mrcnn.runtime import read_picture
+from tvm_mrcnn.system import host
 
 _SAMPLE = Path(pack.__file__).with_name("demo") / "sample.jpg"
 _START = "import json, sys, time\nmodel, path, threads, pictures = *sys.argv[1:3], *map(int, sys.argv[3:])\n"

@@ -43,6 +43,6 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 if __name__ == "__main__":
-    from tvm_mrcnn import cli
+    from tvm_mrcnn.commands import ending
 
-    cli.run(main)
+    ending.run(main)

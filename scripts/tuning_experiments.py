@@ -9,7 +9,7 @@ import statistics
 import sys
 from typing import Any
 
-from tvm_mrcnn.torchless import import_without_torch
+from tvm_mrcnn.system.torchless import import_without_torch
 
 import_without_torch("tvm")
 
@@ -18,8 +18,8 @@ from tvm_mrcnn.schedules.llvm.conv import DirectKnobs  # noqa: E402
 from tvm_mrcnn.tuning.history import History  # noqa: E402
 from tvm_mrcnn.tuning.local import Here  # noqa: E402
 from tvm_mrcnn.tuning.measurer import Job  # noqa: E402
-from tvm_mrcnn.tuning.operators import operator_task  # noqa: E402
 from tvm_mrcnn.tuning.run import Budget, Tuner  # noqa: E402
+from tvm_mrcnn.tuning.standalone import operator_task  # noqa: E402
 from tvm_mrcnn.tuning.tasks import Task  # noqa: E402
 
 KERNELS = {

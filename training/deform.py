@@ -13,7 +13,7 @@ from torchvision.models.detection import MaskRCNN
 
 from training import data, loop, model
 from tvm_mrcnn import torch_ops
-from tvm_mrcnn.reference_layers import DeformableConv, DeformablePool
+from tvm_mrcnn.reference.deformable import DeformableConv, DeformablePool
 from tvm_mrcnn.spec import ModelSpec
 
 _CONVS = [f"stage{stage}.{block}.conv2" for stage in (2, 3) for block in (0, 1)]

@@ -7,7 +7,7 @@ from tvm_mrcnn.errors import Error
 
 if TYPE_CHECKING:
     from tvm_mrcnn.compiler import compile_model
-    from tvm_mrcnn.compiler.operators import ScheduleOperators
+    from tvm_mrcnn.compiler.operator_pass import ScheduleOperators
     from tvm_mrcnn.runtime import Detections, Module
 
 __version__ = "0.1.0"
@@ -17,7 +17,7 @@ __all__ = ["Detections", "Error", "Module", "ScheduleOperators", "compile_model"
 _HOMES = {
     "Detections": "runtime",
     "Module": "runtime",
-    "ScheduleOperators": "compiler.operators",
+    "ScheduleOperators": "compiler.operator_pass",
     "compile_model": "compiler",
 }
 

@@ -5,7 +5,8 @@ import importlib
 import importlib.util
 import sys
 
-from tvm_mrcnn import __version__, cli
+from tvm_mrcnn import __version__
+from tvm_mrcnn.commands import ending
 
 _COMMANDS = {
     "compile": "compile a checkpoint into an artifact",
@@ -28,7 +29,7 @@ def main() -> None:
     for name, text in installed.items():
         commands.add_parser(name, help=text)
     name = parser.parse_args(sys.argv[1:2]).command
-    cli.run(importlib.import_module(f"tvm_mrcnn.{name}").main, sys.argv[2:])
+    ending.run(importlib.import_module(f"tvm_mrcnn.{name}").main, sys.argv[2:])
 
 
 if __name__ == "__main__":

@@ -15,11 +15,12 @@ import torch
 import torchvision
 
 from gpu_kit import models
-from tvm_mrcnn import Module, agreement, artifact, checkpoints, cuda_driver, reference
+from tvm_mrcnn import Module, agreement, artifact, checkpoints, reference
 from tvm_mrcnn.runtime import libraries
 from tvm_mrcnn.runtime.cuda import Cuda
 from tvm_mrcnn.runtime.engine import Engine
 from tvm_mrcnn.spec import ModelSpec
+from tvm_mrcnn.system import cuda_driver
 
 Row = dict[str, Any]  # `name` and `text`; `ok` if there is a target to meet
 _FRAME_RATE_GAIN, _OPERATOR_GAIN = 3.0, 1.5

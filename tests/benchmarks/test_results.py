@@ -9,8 +9,8 @@ import pytest
 
 from tvm_mrcnn.benchmarks import context, kernels, race, report, scaling
 from tvm_mrcnn.benchmarks.timing import summary
-from tvm_mrcnn.runtime import host
 from tvm_mrcnn.runtime.engine import CallTime
+from tvm_mrcnn.system import host
 
 CALLS = [
     {"kernel": "resize", "layer": "input", "stage": "prepare", "flops_per_row": 0},

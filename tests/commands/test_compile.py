@@ -6,7 +6,8 @@ import pytest
 import torch
 from tiny_models import picture
 
-from tvm_mrcnn import Module, artifact, cli, compile
+from tvm_mrcnn import Module, artifact, compile
+from tvm_mrcnn.commands import ending
 from tvm_mrcnn.compiler import export, pipeline
 
 
@@ -14,7 +15,7 @@ from tvm_mrcnn.compiler import export, pipeline
 def command(capsys, tiny_checkpoint, tmp_path):
     def run(*arguments):
         with pytest.raises(SystemExit) as end:
-            cli.run(compile.main, list(map(str, ["--weights", tiny_checkpoint, "-o", tmp_path / "out", *arguments])))
+            ending.run(compile.main, list(map(str, ["--weights", tiny_checkpoint, "-o", tmp_path / "out", *arguments])))
         return end.value.code, capsys.readouterr().err
 
     return run

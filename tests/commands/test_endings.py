@@ -8,18 +8,18 @@ from pathlib import Path
 import pytest
 from scripted_engine import write_artifact
 
-from tvm_mrcnn import cli
 from tvm_mrcnn.artifact import Manifest
+from tvm_mrcnn.commands import ending
 from tvm_mrcnn.errors import ArtifactError
 
 ENDLESS = """
-from tvm_mrcnn import cli
+from tvm_mrcnn.commands import ending
 
 def main(_):
     while True:
         print("a line")
 
-cli.run(main)
+ending.run(main)
 """
 
 
@@ -34,13 +34,13 @@ def test_another_broken_pipe_is_one(capsys):
         raise BrokenPipeError(32, "Broken pipe")
 
     with pytest.raises(SystemExit, match=r"^1$"):
-        cli.run(main)
+        ending.run(main)
     assert capsys.readouterr().err == "error: Broken pipe.\n"
 
 
 def test_a_full_disk(capsys):
     with pytest.raises(SystemExit, match=r"^1$"):
-        cli.run(lambda _: Path("/dev/full").write_text("results"))
+        ending.run(lambda _: Path("/dev/full").write_text("results"))
     assert capsys.readouterr().err.startswith("error: No space left on device. Free some space")
 
 

@@ -15,8 +15,8 @@ from pycocotools import mask as rle
 from scripted_engine import ScriptedEngine, data_set, save, scene, scripted, write_artifact
 
 from tvm_mrcnn import Module, predict
+from tvm_mrcnn.commands.batch import inputs, pipeline, progress, writers
 from tvm_mrcnn.errors import Error
-from tvm_mrcnn.prediction import inputs, pipeline, progress, writers
 
 
 @pytest.fixture(autouse=True)

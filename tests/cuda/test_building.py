@@ -11,7 +11,7 @@ from unittest import mock
 import pytest
 
 from tvm_mrcnn import compile as command
-from tvm_mrcnn import cuda_driver, schedules, targets
+from tvm_mrcnn import schedules, targets
 from tvm_mrcnn.artifact import Manifest
 from tvm_mrcnn.compiler import build, cuda_compilers, export
 from tvm_mrcnn.errors import Error, InputError
@@ -19,6 +19,7 @@ from tvm_mrcnn.ops.conv import Conv
 from tvm_mrcnn.ops.window import Window
 from tvm_mrcnn.runtime import libraries
 from tvm_mrcnn.schedules import cuda
+from tvm_mrcnn.system import cuda_driver
 
 PTX, MACHINE_CODE = 1, 2
 

@@ -13,8 +13,9 @@ import torch
 from torchvision.models.detection import MaskRCNN
 from torchvision.models.detection.backbone_utils import resnet_fpn_backbone
 
-from tvm_mrcnn import checkpoints, compile_model, cuda_driver
+from tvm_mrcnn import checkpoints, compile_model
 from tvm_mrcnn.compiler import cuda_compilers, cuda_library, recording
+from tvm_mrcnn.system import cuda_driver
 
 pytestmark = pytest.mark.shared
 ARCHITECTURES = (75, 87, 90)

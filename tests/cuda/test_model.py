@@ -149,7 +149,7 @@ def test_a_machine_that_cannot_run_it(driver, artifact, machine):
 
 def test_no_driver(artifact):
     with (
-        mock.patch("tvm_mrcnn.cuda_driver._LIBRARY", "libabsent.so.1"),
+        mock.patch("tvm_mrcnn.system.cuda_driver._LIBRARY", "libabsent.so.1"),
         pytest.raises(ArtifactError, match="no NVIDIA"),
     ):
         Module.load(artifact)

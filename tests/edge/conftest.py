@@ -7,8 +7,9 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from tvm_mrcnn import cli, pack
+from tvm_mrcnn import pack
 from tvm_mrcnn.agreement import Answers
+from tvm_mrcnn.commands import ending
 
 
 @pytest.fixture(scope="session")
@@ -40,7 +41,7 @@ def command(capsys):
 
     def run(module, *arguments):
         with pytest.raises(SystemExit) as end:
-            cli.run(module.main, [str(argument) for argument in arguments])
+            ending.run(module.main, [str(argument) for argument in arguments])
         return end.value.code, "".join(capsys.readouterr())
 
     return run

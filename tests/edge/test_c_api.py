@@ -16,7 +16,8 @@ from PIL import Image
 from toy_artifact import write_toy
 
 from tvm_mrcnn import Module, artifact
-from tvm_mrcnn.runtime import host, libraries
+from tvm_mrcnn.runtime import libraries
+from tvm_mrcnn.system import host
 
 pytestmark = pytest.mark.shared
 

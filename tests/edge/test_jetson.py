@@ -11,11 +11,12 @@ import pytest
 import tiny_models
 from cuda_standin import HERE, StandIn
 
-from tvm_mrcnn import agreement, artifact, checkpoints, compile_model, downloads, pack, reference, targets
+from tvm_mrcnn import agreement, artifact, checkpoints, compile_model, pack, reference, targets
 from tvm_mrcnn.compiler import build, cuda_compilers, recording
 from tvm_mrcnn.deployment import cuda_bridge, tvm_files
 from tvm_mrcnn.deployment.folder import glibc_floor
 from tvm_mrcnn.errors import ArtifactError
+from tvm_mrcnn.system import downloads
 
 pytestmark = pytest.mark.skipif(platform.machine() != "x86_64", reason="the stand-in needs x86")
 

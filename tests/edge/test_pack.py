@@ -8,9 +8,10 @@ from pathlib import Path
 import pytest
 
 import tvm_mrcnn
-from tvm_mrcnn import downloads, pack, verify
+from tvm_mrcnn import pack, verify
 from tvm_mrcnn.deployment import wheel
 from tvm_mrcnn.errors import Error
+from tvm_mrcnn.system import downloads
 
 ROOT = Path(tvm_mrcnn.__file__).parents[1]
 

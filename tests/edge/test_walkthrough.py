@@ -13,7 +13,7 @@ import tiny_models
 from PIL import Image
 
 from tvm_mrcnn import Module
-from tvm_mrcnn.runtime import host
+from tvm_mrcnn.system import host
 
 PAGE = Path(__file__).parents[2] / "docs/walkthrough.md"
 NAMES = ["nut", "bolt", "washer"]

@@ -11,6 +11,7 @@ import torch
 from operator_cases import random_rois
 
 from tvm_mrcnn import torch_ops
+from tvm_mrcnn.system import cache
 from tvm_mrcnn.torch_ops import _kernels, _openmp
 
 
@@ -52,7 +53,7 @@ def test_other_code_or_another_cpu_compiles_anew(compiles, monkeypatch):
 
 def test_a_damaged_entry_is_replaced(compiles):
     first = pooled()
-    (entry,) = _kernels._folder().iterdir()
+    (entry,) = cache.folder("kernels").iterdir()
     entry.write_bytes(entry.read_bytes()[:-100])
     assert torch.equal(restarted(), first) and torch.equal(restarted(), first) and len(compiles) == 2
 

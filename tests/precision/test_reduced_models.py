@@ -10,10 +10,11 @@ from kernels import HOST
 from PIL import Image
 from tiny_models import SIZES, picture
 
-from tvm_mrcnn import Module, agreement, cli, compile, compile_model, evaluate
-from tvm_mrcnn.compiler import calibration, reduction, sensitivity
-from tvm_mrcnn.model.precision import FLOAT, Reduced, Statistics, without_photos
+from tvm_mrcnn import Module, agreement, compile, compile_model, evaluate
+from tvm_mrcnn.commands import ending
 from tvm_mrcnn.ops.coding import BFLOAT16
+from tvm_mrcnn.quantization import calibration, reduction, sensitivity
+from tvm_mrcnn.quantization.policy import FLOAT, Reduced, Statistics, without_photos
 from tvm_mrcnn.schedules.llvm import conv, dot
 
 needs_int8 = pytest.mark.skipif("int8" not in reduction.precisions(HOST), reason="this CPU cannot speed up int8")
@@ -25,7 +26,7 @@ def command(capsys, tiny_checkpoint, tmp_path):
     def run(*arguments):
         sizes = ["--min-size", SIZES["min_size"], "--max-size", SIZES["max_size"]]
         with pytest.raises(SystemExit) as end:
-            cli.run(
+            ending.run(
                 compile.main, list(map(str, ["--weights", tiny_checkpoint, *sizes, "-o", tmp_path / "out", *arguments]))
             )
         return end.value.code, " ".join("".join(capsys.readouterr()).split())

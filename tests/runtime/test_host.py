@@ -2,7 +2,7 @@ import os
 
 import pytest
 
-from tvm_mrcnn.runtime import host
+from tvm_mrcnn.system import host
 
 
 @pytest.fixture

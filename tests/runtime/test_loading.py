@@ -10,8 +10,9 @@ from toy_artifact import write_toy
 
 from tvm_mrcnn import Error, Module, artifact
 from tvm_mrcnn.errors import ArtifactError, InputError
-from tvm_mrcnn.runtime import host, libraries
+from tvm_mrcnn.runtime import libraries
 from tvm_mrcnn.runtime.engine import Engine
+from tvm_mrcnn.system import host
 
 PICTURE = np.zeros((6, 9, 3), np.uint8)
 

@@ -8,11 +8,13 @@ import time
 
 import pytest
 
-from tvm_mrcnn import Module, agreement, compile_model, cuda_driver, targets, tune
+from tvm_mrcnn import Module, agreement, compile_model, targets, tune
 from tvm_mrcnn.artifact import Manifest
-from tvm_mrcnn.compiler import build, logs, reduction
+from tvm_mrcnn.compiler import build, logs
 from tvm_mrcnn.errors import Error
+from tvm_mrcnn.quantization import reduction
 from tvm_mrcnn.schedules.llvm.winograd import WinogradKnobs
+from tvm_mrcnn.system import cuda_driver
 from tvm_mrcnn.tuning import rounds
 from tvm_mrcnn.tuning.planner import record_of
 from tvm_mrcnn.tuning.tasks import model_tasks

@@ -13,8 +13,8 @@ from cuda_standin import StandIn
 from tvm_mrcnn import targets, tune
 from tvm_mrcnn.compiler.knobs import space_of
 from tvm_mrcnn.tuning import building, rounds
-from tvm_mrcnn.tuning.operators import operator_task
 from tvm_mrcnn.tuning.search import Search
+from tvm_mrcnn.tuning.standalone import operator_task
 
 CHECK = """
 import json, pathlib, sys

@@ -22,7 +22,9 @@ def record(target):
     default = logs.encode_knobs(backend_for(target).default_knobs(OP, ROWS, target))
     knobs = logs.encode_knobs(WinogradKnobs(6, 4, 1, 3, shared=False))
     hardware = logs.hardware_name(target)
-    return logs.Record(hardware, "a CPU", 2, logs.encode_op(OP), ROWS, knobs, default, 1e-3, 0.9, 20, confirmed=True)
+    return logs.Measurement(
+        hardware, "a CPU", 2, logs.encode_op(OP), ROWS, knobs, default, 1e-3, 0.9, 20, confirmed=True
+    )
 
 
 def outcome(target, records, rows=ROWS):

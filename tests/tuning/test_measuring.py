@@ -10,8 +10,8 @@ from tvm_mrcnn.tuning import building, samples, stopwatch
 from tvm_mrcnn.tuning.child import Child, Failure
 from tvm_mrcnn.tuning.local import Here, device_seconds
 from tvm_mrcnn.tuning.measurer import Job, Measurer
-from tvm_mrcnn.tuning.operators import operator_task
 from tvm_mrcnn.tuning.run import workshop
+from tvm_mrcnn.tuning.standalone import operator_task
 
 MATRIX = {"shape": [4, 16], "dtype": "float32", "fill": "normal"}
 

@@ -6,9 +6,9 @@ from tvm_mrcnn import checkpoints
 from tvm_mrcnn.compiler.knobs import space_of
 from tvm_mrcnn.ops.roi_pool import RoiPool
 from tvm_mrcnn.tuning.history import History
-from tvm_mrcnn.tuning.operators import operator_task
 from tvm_mrcnn.tuning.planner import record_of
 from tvm_mrcnn.tuning.search import Search
+from tvm_mrcnn.tuning.standalone import operator_task
 from tvm_mrcnn.tuning.tasks import model_tasks
 
 

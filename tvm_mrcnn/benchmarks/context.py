@@ -8,7 +8,7 @@ import numpy as np
 
 from tvm_mrcnn.artifact import Manifest
 from tvm_mrcnn.benchmarks.race import Plan
-from tvm_mrcnn.runtime import host
+from tvm_mrcnn.system import host
 
 
 def needs_avx2_cap(manifest: Manifest, asked: bool) -> bool:

@@ -19,7 +19,7 @@ from tvm_mrcnn.ops.conv import Conv
 from tvm_mrcnn.ops.deform_sampling import Deformation
 from tvm_mrcnn.ops.roi_pool import RoiPool
 from tvm_mrcnn.ops.window import Window
-from tvm_mrcnn.reference_layers import pool_moved_bins
+from tvm_mrcnn.reference.deformable import pool_moved_bins
 from tvm_mrcnn.schedules.llvm.choice import direct_knobs
 from tvm_mrcnn.torch_ops import _devices, _kernels, _layout
 

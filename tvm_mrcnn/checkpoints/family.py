@@ -9,10 +9,10 @@ from typing import Any
 import numpy as np
 
 from tvm_mrcnn.checkpoints.architecture import Architecture
+from tvm_mrcnn.checkpoints.formats.state import Checkpoint
 from tvm_mrcnn.checkpoints.keymap import KeyMap
 from tvm_mrcnn.checkpoints.layers import Layers
 from tvm_mrcnn.checkpoints.settings import Settings
-from tvm_mrcnn.checkpoints.state import Checkpoint
 from tvm_mrcnn.config import ModelConfig
 
 

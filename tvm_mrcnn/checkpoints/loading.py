@@ -9,13 +9,15 @@ from typing import Any
 
 import numpy as np
 
-from tvm_mrcnn.checkpoints import containers, detectron2, maskrcnn_benchmark, mmdet, native, published, torchvision
+from tvm_mrcnn.checkpoints import native, published
 from tvm_mrcnn.checkpoints.class_names import ClassNames, default_names, given_names
+from tvm_mrcnn.checkpoints.families import detectron2, maskrcnn_benchmark, mmdet, torchvision
 from tvm_mrcnn.checkpoints.family import Family, assume_from_shapes
+from tvm_mrcnn.checkpoints.formats import containers
+from tvm_mrcnn.checkpoints.formats.state import Checkpoint, find_checkpoint
 from tvm_mrcnn.checkpoints.layers import Layers, order_classes
 from tvm_mrcnn.checkpoints.messages import listed
 from tvm_mrcnn.checkpoints.settings import Settings
-from tvm_mrcnn.checkpoints.state import Checkpoint, find_checkpoint
 from tvm_mrcnn.checkpoints.validation import ANCHORS, architecture_of, check_settings, check_shapes, validate
 from tvm_mrcnn.config import ModelConfig
 from tvm_mrcnn.errors import CheckpointError

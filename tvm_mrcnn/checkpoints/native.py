@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 import safetensors.numpy
 
-from tvm_mrcnn.checkpoints.containers import Container
+from tvm_mrcnn.checkpoints.formats.containers import Container
 from tvm_mrcnn.checkpoints.validation import ANCHORS, validate
 from tvm_mrcnn.config import ModelConfig
 from tvm_mrcnn.errors import CheckpointError, InputError

@@ -10,8 +10,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeVar
 
+from tvm_mrcnn.commands.batch.inputs import Source
 from tvm_mrcnn.errors import InputError
-from tvm_mrcnn.prediction.inputs import Source
 
 Id = int | str
 _T = TypeVar("_T")

@@ -10,7 +10,7 @@ import numpy as np
 
 from tvm_mrcnn.coco.annotations import Annotations, PictureEntry, describe, key, whole
 from tvm_mrcnn.errors import InputError
-from tvm_mrcnn.optional import require
+from tvm_mrcnn.system.optional import require
 
 METRICS = ("AP", "AP50", "AP75", "APs", "APm", "APl", "AR1", "AR10", "AR100", "ARs", "ARm", "ARl")
 

@@ -13,10 +13,10 @@ import tvm_mrcnn
 from tvm_mrcnn import artifact, checkpoints, importers, targets
 from tvm_mrcnn.compiler import cuda_compilers, export, logs, pipeline, recording
 from tvm_mrcnn.compiler.dispatch import Dispatcher
-from tvm_mrcnn.compiler.reduction import Reduction, precisions
 from tvm_mrcnn.errors import InputError
 from tvm_mrcnn.model import detector
-from tvm_mrcnn.model.precision import Reduced
+from tvm_mrcnn.quantization.policy import Reduced
+from tvm_mrcnn.quantization.reduction import Reduction, precisions
 from tvm_mrcnn.spec import ModelSpec
 
 if TYPE_CHECKING:
@@ -108,7 +108,7 @@ def build_artifact(
     out: Path,
     progress: Progress = lambda step: None,
     extra_outputs: Sequence[str] = (),
-    records: Sequence[logs.Record] = (),
+    records: Sequence[logs.Measurement] = (),
     notice: logs.Notice = warnings.warn,
     calibrate: Path | None = None,
 ) -> artifact.Manifest:
@@ -139,7 +139,7 @@ def _write(
     reduced: Reduced | None,
     progress: Progress = lambda step: None,
     extra_outputs: Sequence[str] = (),
-    records: Sequence[logs.Record] = (),
+    records: Sequence[logs.Measurement] = (),
     notice: logs.Notice = warnings.warn,
 ) -> artifact.Manifest:
     """The library, the weights and the manifest."""
@@ -152,7 +152,7 @@ def _write(
     progress(f"Generating code for {len({call['kernel'] for call in program.calls})} kernels")
     executable = pipeline.executable(program, target)
     progress(("Compiling for the GPU, linking" if target.device == "cuda" else "Linking") + " and writing the artifact")
-    export.write_library(executable.mod, folder / artifact.LIBRARY, target)
+    export.write_library(executable.module, folder / artifact.LIBRARY, target, executable.objects)
     weights = export.write_weights(program.weights, folder / artifact.WEIGHTS)
     manifest = artifact.Manifest(
         versions={

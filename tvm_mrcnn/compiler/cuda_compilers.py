@@ -8,10 +8,10 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, Protocol
 
-from tvm_mrcnn import cuda_driver, jetpacks
 from tvm_mrcnn.compiler.nvrtc12 import Nvrtc12
 from tvm_mrcnn.errors import Error, InputError
-from tvm_mrcnn.targets import Target
+from tvm_mrcnn.system import cuda_driver
+from tvm_mrcnn.targets import Target, jetpacks
 
 _INSTALL = "pip install 'cuda-toolkit[nvrtc,nvfatbin,cudart,crt]==13.0.*' 'cuda-bindings>=13.2'"
 _TENSOR_CORES = 70  # the first architecture with them

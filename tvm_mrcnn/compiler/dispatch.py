@@ -20,11 +20,11 @@ _SIZE_REACH = 1.5  # a record serves outputs with up to so many times more or fe
 class Dispatcher:
     """The `Backend` that a graph is built with. Layers of one shape share a kernel."""
 
-    def __init__(self, target: Target, precision: str = "fp32", records: Iterable[logs.Record] = ()) -> None:
+    def __init__(self, target: Target, precision: str = "fp32", records: Iterable[logs.Measurement] = ()) -> None:
         self.dtype = "float16" if precision == "fp16" else "float32"
         self._target, self._templates = target, backend_for(target)
         self._kernels: dict[tuple[Any, Any], Kernel] = {}
-        self._winners: dict[str, list[logs.Record]] = defaultdict(list)
+        self._winners: dict[str, list[logs.Measurement]] = defaultdict(list)
         for record in logs.winners(records):
             self._winners[logs.canonical(record.op)].append(record)
         self._tuned: set[Kernel] = set()
@@ -53,7 +53,7 @@ class Dispatcher:
         return self._kernels[op, knobs]
 
     def _tuned_kernel(self, op: Any, rows: int) -> Kernel | None:
-        def distance(record: logs.Record) -> float:
+        def distance(record: logs.Measurement) -> float:
             return abs(math.log(record.rows) - math.log(max(rows, 1)))
 
         for record in sorted(self._winners.get(logs.canonical(logs.encode_op(op)), ()), key=distance):

@@ -2,6 +2,8 @@
 
 import platform
 import shutil
+import tempfile
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -26,12 +28,16 @@ def find_linker(target: Target) -> str:
     raise Error(f"Linking for {target.machine} needs {names[0]}. On Debian or Ubuntu: sudo apt install {package}")
 
 
-def write_library(module: tvm.runtime.Module, path: Path, target: Target) -> None:
+def write_library(module: tvm.runtime.Module, path: Path, target: Target, objects: Sequence[bytes] = ()) -> None:
     linker, options = find_linker(target), ["-Wl,--as-needed", "-Wl,--strip-debug"]
     if target.device == "cuda":
         cuda_library.write(module, target, path, linker, options)
-    else:
-        module.export_library(str(path), cc=linker, options=options)
+        return
+    with tempfile.TemporaryDirectory() as folder:
+        files = [Path(folder, f"kernel{index}.o") for index in range(len(objects))]
+        for file, code in zip(files, objects, strict=True):
+            file.write_bytes(code)
+        module.export_library(str(path), addons=[*map(str, files)], cc=linker, options=options)
 
 
 def describe_target(target: Target) -> dict[str, Any]:

@@ -3,7 +3,7 @@
 import dataclasses
 from typing import Any
 
-from tvm_mrcnn.compiler.logs import Encoded, Record
+from tvm_mrcnn.compiler.logs import Encoded, Measurement
 from tvm_mrcnn.schedules import backend_for
 from tvm_mrcnn.targets import Target
 
@@ -21,7 +21,7 @@ def space_of(op: object, default: Any, target: Target) -> Space:
     return space
 
 
-def knobs_of(record: Record, default: Any, space: Space) -> Any:
+def knobs_of(record: Measurement, default: Any, space: Space) -> Any:
     """Raises ValueError if a record is not about this default and this space."""
     if _decoded(record.default, space) != default:
         raise ValueError("the default that it was measured against has changed")

@@ -17,7 +17,7 @@ from pathlib import Path
 from typing import Any
 
 from tvm_mrcnn.errors import InputError
-from tvm_mrcnn.runtime import host
+from tvm_mrcnn.system import host
 from tvm_mrcnn.targets import Target
 
 FORMAT_VERSION = 1
@@ -28,7 +28,7 @@ Encoded = dict[str, Any]  # a dataclass: its class's name as "type", and its fie
 
 
 @dataclass(frozen=True)
-class Record:
+class Measurement:
     """One set of knobs, timed in turns with the default ones."""
 
     hardware: str
@@ -96,7 +96,7 @@ def default_folder() -> Path:
     return SHIPPED if SHIPPED.with_name("pyproject.toml").is_file() else user_folder()
 
 
-def load(target: Target, folder: Path | None, notice: Notice) -> list[Record]:
+def load(target: Target, folder: Path | None, notice: Notice) -> list[Measurement]:
     """A target's records: those in `folder`, or without one the shipped ones and the user's."""
     hardware = hardware_name(target)
     if folder is not None:
@@ -109,7 +109,7 @@ def load(target: Target, folder: Path | None, notice: Notice) -> list[Record]:
     return shipped + read(user_folder() / hardware, hardware, notice)
 
 
-def read(folder: Path, hardware: str | None, notice: Notice) -> list[Record]:
+def read(folder: Path, hardware: str | None, notice: Notice) -> list[Measurement]:
     """The records anywhere under a folder, for one hardware or for all."""
     records = []
     for path in sorted(folder.rglob("*.jsonl")):
@@ -136,12 +136,12 @@ class _Unusable(Exception):
     pass
 
 
-def _parsed(line: bytes) -> Record:
+def _parsed(line: bytes) -> Measurement:
     try:
         content = json.loads(line)
         if content["format_version"] != FORMAT_VERSION:
             raise _Unusable(f"the format's version is not {FORMAT_VERSION}")
-        record = Record(**{field.name: content[field.name] for field in dataclasses.fields(Record)})
+        record = Measurement(**{field.name: content[field.name] for field in dataclasses.fields(Measurement)})
         kinds = {dict: "op knobs default", int: "threads rows pairs", str: "hardware error", bool: "confirmed"}
         sound = all(type(getattr(record, name)) is kind for kind, names in kinds.items() for name in names.split())
         sound &= bool(re.fullmatch(r"[\w-]+", record.hardware))  # it names a folder
@@ -155,7 +155,7 @@ def _parsed(line: bytes) -> Record:
     return record
 
 
-def winners(records: Iterable[Record]) -> list[Record]:
+def winners(records: Iterable[Measurement]) -> list[Measurement]:
     """The confirmed gains, the largest first."""
     return sorted((record for record in records if record.confirmed and 0 < record.ratio < 1), key=lambda r: r.ratio)
 
@@ -174,7 +174,7 @@ class Writer:
                 f"Cannot write logs in {self.path.parent} ({error.strerror}). Give --tuning-logs another folder."
             ) from None
 
-    def append(self, record: Record) -> None:
+    def append(self, record: Measurement) -> None:
         with self._lock, self.path.open("a", encoding="ascii") as file:
             file.write(record.line())
             file.flush()

@@ -13,8 +13,8 @@ import zipfile
 from collections.abc import Sequence
 from pathlib import Path
 
-from tvm_mrcnn import downloads
 from tvm_mrcnn.errors import Error
+from tvm_mrcnn.system import downloads
 
 _RELEASE = "12.2.140"  # JetPack 6.0's, so that every JetPack 6 has a driver at least as new
 _HEADERS = {"nvidia-cuda-runtime-cu12": "cuda_runtime", "nvidia-cuda-nvcc-cu12": "cuda_nvcc"}  # for float16

@@ -1,15 +1,23 @@
 """The passes from a graph of kernel calls to machine code, in order."""
 
-import tvm
-from tvm import relax
+from typing import NamedTuple
 
+import tvm
+from tvm import relax, tirx
+
+from tvm_mrcnn.compiler.objects import object_code
 from tvm_mrcnn.compiler.workspace import plan_workspace
-from tvm_mrcnn.model.graph import Program
+from tvm_mrcnn.graph.builder import Program
 from tvm_mrcnn.schedules import lowering_for
 from tvm_mrcnn.targets import Target
 
 
-def executable(program: Program, target: Target) -> relax.VMExecutable:
+class Executable(NamedTuple):
+    module: tvm.runtime.Module
+    objects: list[bytes]  # the kernels that are not in `module`, to be linked with it
+
+
+def executable(program: Program, target: Target) -> Executable:
     inputs = len(program.module["main"].params) - len(program.weights)
     module = plan_workspace(program.module, inputs, program.sizes)
     passes = tvm.ir.transform.Sequential(
@@ -26,4 +34,16 @@ def executable(program: Program, target: Target) -> relax.VMExecutable:
         ]
     )
     with lowering_for(target) as tir_pipeline:
-        return relax.build(module, target.tvm, relax_pipeline=passes, tir_pipeline=tir_pipeline)
+        module = passes(module)
+        objects = _kernels_set_apart(module, program, target) if target.device == "cpu" else []
+        return Executable(relax.build(module, target.tvm, relax_pipeline=None, tir_pipeline=tir_pipeline).mod, objects)
+
+
+def _kernels_set_apart(module: tvm.IRModule, program: Program, target: Target) -> list[bytes]:
+    """Each kernel's machine code. In `module`, a reference to its symbol takes its place."""
+    objects = []
+    for name in dict.fromkeys(call["kernel"] for call in program.calls):
+        kernel: tirx.PrimFunc = module[name]
+        objects.append(object_code(kernel, target))
+        module[name] = relax.ExternFunc(name)
+    return objects

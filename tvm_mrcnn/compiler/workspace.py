@@ -15,7 +15,7 @@ import tvm_ffi
 from tvm import relax, tirx
 
 from tvm_mrcnn.artifact import ALIGNMENT
-from tvm_mrcnn.model.graph import OVERWRITES, Sizes, define_sizes
+from tvm_mrcnn.graph.builder import OVERWRITES, Sizes, define_sizes
 from tvm_mrcnn.ops.compute import Expr, i64, round_up, size, substituted
 
 

@@ -6,12 +6,14 @@ import shutil
 from collections.abc import Callable, Iterable
 from pathlib import Path
 
-from tvm_mrcnn import artifact, cuda_driver, downloads, jetpacks
+from tvm_mrcnn import artifact
 from tvm_mrcnn.artifact import LIBRARY, MANIFEST, Manifest
 from tvm_mrcnn.deployment import cuda_bridge, tvm_files, wheel
 from tvm_mrcnn.deployment.tvm_files import Files, TvmFiles
 from tvm_mrcnn.errors import ArtifactError, InputError
 from tvm_mrcnn.runtime.checks import check_manifest
+from tvm_mrcnn.system import cuda_driver, downloads
+from tvm_mrcnn.targets import jetpacks
 
 _C_SOURCES = Path(__file__).with_name("c")
 _CONTENTS, _MODEL, _WHEELS = "contents.json", "model", "wheels"

@@ -8,8 +8,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from tvm_mrcnn import downloads
 from tvm_mrcnn.errors import Error
+from tvm_mrcnn.system import downloads
 
 Files = dict[str, bytes]  # relative path -> content
 

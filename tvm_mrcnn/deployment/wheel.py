@@ -7,18 +7,18 @@ from pathlib import Path
 
 import tvm_mrcnn
 from tvm_mrcnn.deployment.tvm_files import Files, TvmFiles
-from tvm_mrcnn.downloads import GLIBC_MINOR
+from tvm_mrcnn.system.downloads import GLIBC_MINOR
+from tvm_mrcnn.system.sources import PACKAGE, needed_by
 
-_PACKAGE = Path(tvm_mrcnn.__file__).parent
-_MODULES = (
-    "__init__ __main__ agreement artifact boxes cli config cuda_driver errors optional torchless "
-    "evaluate predict verify coco/* prediction/* runtime/* verification/*"
-)
+# These and all that they import. The import contract in pyproject.toml keeps torch and the compiler out of that.
+ENTRY_POINTS = [
+    f"tvm_mrcnn.{name}" for name in ("__main__", "runtime", "boxes", "config", "evaluate", "predict", "verify")
+]
 
 
 def sources() -> Files:
-    paths = [path for name in _MODULES.split() for path in sorted(_PACKAGE.glob(f"{name}.py"))]
-    return {str(path.relative_to(_PACKAGE.parent)): path.read_bytes() for path in [*paths, _PACKAGE / "py.typed"]}
+    paths = [*needed_by(ENTRY_POINTS, with_packages=True), PACKAGE / "py.typed"]
+    return {str(path.relative_to(PACKAGE.parent)): path.read_bytes() for path in paths}
 
 
 def requirements(tvm: TvmFiles, machine: str, cuda_major: int) -> list[str]:

@@ -40,7 +40,8 @@ def load(
     # Imported here, since PyTorch takes seconds to load and a file does not need it.
     import torch
 
-    from tvm_mrcnn.importers import torch_detector, torch_reader
+    from tvm_mrcnn.importers.torch import detector as torch_detector
+    from tvm_mrcnn.importers.torch import reader as torch_reader
 
     if not isinstance(model, torch.nn.Module | torch.export.ExportedProgram):
         raise InputError(f"Cannot compile a {type(model).__name__}. Give a file's path or a torch.nn.Module.")
@@ -58,7 +59,9 @@ def load(
 
 
 def _from_onnx(path: Path, overrides: Mapping[str, Any], class_names: ClassNames) -> ModelSpec:
-    from tvm_mrcnn.importers import arrays, lowering, onnx_detector, onnx_reader, rewrites
+    from tvm_mrcnn.importers import arrays, lowering, rewrites
+    from tvm_mrcnn.importers.onnx import detector as onnx_detector
+    from tvm_mrcnn.importers.onnx import reader as onnx_reader
 
     network, source = onnx_reader.read(path), {"family": "ONNX", "weights": str(path), "config": None}
     if onnx_detector.is_detector(network):

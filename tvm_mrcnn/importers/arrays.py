@@ -7,14 +7,14 @@ from tvm import relax
 
 from tvm_mrcnn.config import ModelConfig
 from tvm_mrcnn.errors import CheckpointError
+from tvm_mrcnn.graph.builder import Backend, Graph, Program, tensor_type
+from tvm_mrcnn.graph.layers import Layers
 from tvm_mrcnn.importers import lowering
 from tvm_mrcnn.importers.lowering.elementwise import DTYPES
 from tvm_mrcnn.importers.lowering.emitter import Emitter
 from tvm_mrcnn.importers.lowering.sizes import is_fixed
 from tvm_mrcnn.importers.lowering.values import from_array, stored_shape, stored_type
 from tvm_mrcnn.importers.network import Network
-from tvm_mrcnn.model.graph import Backend, Graph, Program, tensor_type
-from tvm_mrcnn.model.layers import Layers
 from tvm_mrcnn.spec import ModelSpec
 
 _USUAL_BATCH, _USUAL_SIDE = 1, 64  # for sizes that an ONNX file leaves open. They steer the choice of kernels alone

@@ -10,13 +10,13 @@ import tvm_ffi
 from tvm import tirx
 
 from tvm_mrcnn.errors import CheckpointError
+from tvm_mrcnn.graph.layers import Layers, Map
 from tvm_mrcnn.importers import lowering
 from tvm_mrcnn.importers.lowering.emitter import Emitter
 from tvm_mrcnn.importers.lowering.sizes import simple
 from tvm_mrcnn.importers.lowering.values import CHANNELS_LAST, Matrix, Source, from_matrix, view
 from tvm_mrcnn.importers.network import Input, Network, Node
 from tvm_mrcnn.model.backbone import Pooled, Pyramid
-from tvm_mrcnn.model.layers import Layers, Map
 
 _FRAMED = Input("the picture with its border", "float32", ())
 

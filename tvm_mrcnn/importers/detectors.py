@@ -8,8 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from tvm_mrcnn.checkpoints import torchvision
 from tvm_mrcnn.checkpoints.class_names import ClassNames, default_names, given_names
+from tvm_mrcnn.checkpoints.families import torchvision
 from tvm_mrcnn.config import ModelConfig
 from tvm_mrcnn.errors import CheckpointError, InputError
 from tvm_mrcnn.importers.backbone import ImportedBackbone, Pooling

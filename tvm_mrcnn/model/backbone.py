@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from tvm_mrcnn.model.layers import Layers, Map
+from tvm_mrcnn.graph.layers import Layers, Map
 from tvm_mrcnn.ops.window import Window
 
 

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 import numpy as np
 from tvm import tirx
 
-from tvm_mrcnn.model.graph import Tensor
-from tvm_mrcnn.model.layers import Layers, Map
+from tvm_mrcnn.graph.builder import Tensor
+from tvm_mrcnn.graph.layers import Layers, Map
 from tvm_mrcnn.model.rpn import Rois, suppress
 from tvm_mrcnn.ops import boxes
 from tvm_mrcnn.ops.compute import Expr

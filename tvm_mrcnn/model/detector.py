@@ -4,14 +4,14 @@ from collections.abc import Sequence
 
 from tvm import relax
 
+from tvm_mrcnn.graph.builder import Backend, Graph, Program, tensor_type
+from tvm_mrcnn.graph.layers import Layers, Map
 from tvm_mrcnn.model import backbone, box_head, mask_head, rpn
-from tvm_mrcnn.model.graph import Backend, Graph, Program, tensor_type
-from tvm_mrcnn.model.layers import Layers, Map
 from tvm_mrcnn.model.pooler import pool
-from tvm_mrcnn.model.precision import Reduced
 from tvm_mrcnn.ops import boxes
 from tvm_mrcnn.ops import picture as picture_ops
 from tvm_mrcnn.ops.compute import round_up
+from tvm_mrcnn.quantization.policy import Reduced
 from tvm_mrcnn.spec import ModelSpec
 
 

@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from tvm_mrcnn.model.graph import Tensor, tensor_type
-from tvm_mrcnn.model.layers import Layers, Map
+from tvm_mrcnn.graph.builder import Tensor, tensor_type
+from tvm_mrcnn.graph.layers import Layers, Map
 from tvm_mrcnn.ops import masks
 from tvm_mrcnn.ops.compute import CHANNEL_MULTIPLE, Expr
 

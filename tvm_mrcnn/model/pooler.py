@@ -2,9 +2,9 @@
 
 import dataclasses
 
+from tvm_mrcnn.graph.builder import Tensor, tensor_type
+from tvm_mrcnn.graph.layers import Layers, Map
 from tvm_mrcnn.model.backbone import Pyramid
-from tvm_mrcnn.model.graph import Tensor, tensor_type
-from tvm_mrcnn.model.layers import Layers, Map
 from tvm_mrcnn.model.rpn import Rois
 from tvm_mrcnn.ops import level_routing
 from tvm_mrcnn.ops.conv import Activation

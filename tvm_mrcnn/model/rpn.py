@@ -2,9 +2,9 @@
 
 from dataclasses import dataclass
 
+from tvm_mrcnn.graph.builder import Graph, Tensor, tensor_type
+from tvm_mrcnn.graph.layers import Layers, Map
 from tvm_mrcnn.model.backbone import Pyramid
-from tvm_mrcnn.model.graph import Graph, Tensor, tensor_type
-from tvm_mrcnn.model.layers import Layers, Map
 from tvm_mrcnn.ops import boxes
 from tvm_mrcnn.ops.compute import Expr, round_up
 from tvm_mrcnn.ops.selection import CANDIDATE_WIDTH, SCORE, Nms, TopK

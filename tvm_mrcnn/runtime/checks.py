@@ -9,7 +9,8 @@ import numpy as np
 
 from tvm_mrcnn.artifact import ALIGNMENT, LIBRARY, MANIFEST, WEIGHTS, Manifest, describe_file
 from tvm_mrcnn.errors import ArtifactError
-from tvm_mrcnn.runtime import host, libraries
+from tvm_mrcnn.runtime import libraries
+from tvm_mrcnn.system import host
 
 _REMEDY = "Copy the artifact again, or recompile it."
 

@@ -8,9 +8,9 @@ from typing import Any
 
 import numpy as np
 
-from tvm_mrcnn import cuda_driver
 from tvm_mrcnn.errors import ArtifactError, Error, InputError
 from tvm_mrcnn.runtime import libraries
+from tvm_mrcnn.system import cuda_driver
 
 Tensor = Any
 

@@ -10,10 +10,10 @@ import numpy as np
 from PIL import Image
 
 from tvm_mrcnn.errors import InputError
-from tvm_mrcnn.optional import require
 from tvm_mrcnn.runtime import drawing, masks
 from tvm_mrcnn.runtime.masks import BoxMask
 from tvm_mrcnn.runtime.pictures import Picture, as_array, read_picture
+from tvm_mrcnn.system.optional import require
 
 
 @dataclass(frozen=True, eq=False, repr=False)

@@ -14,10 +14,11 @@ import numpy as np
 
 from tvm_mrcnn.artifact import LIBRARY, WEIGHTS, Manifest
 from tvm_mrcnn.errors import ArtifactError, Error, InputError
-from tvm_mrcnn.runtime import host, libraries
+from tvm_mrcnn.runtime import libraries
 from tvm_mrcnn.runtime.checks import check_artifact
 from tvm_mrcnn.runtime.devices import Tensor, open_device
 from tvm_mrcnn.runtime.worker import Worker
+from tvm_mrcnn.system import host
 
 _T = TypeVar("_T")
 Observer = Callable[[dict[str, Any], np.ndarray], None]

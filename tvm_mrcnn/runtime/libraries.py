@@ -11,9 +11,9 @@ import threading
 from pathlib import Path
 from typing import Any
 
-from tvm_mrcnn import cuda_driver
 from tvm_mrcnn.errors import ArtifactError
-from tvm_mrcnn.torchless import import_without_torch
+from tvm_mrcnn.system import cuda_driver
+from tvm_mrcnn.system.torchless import import_without_torch
 
 # A runtime-only installation keeps TVM's libraries here, beside a file VERSION that names their release.
 BUNDLED = Path(__file__).with_name("lib")

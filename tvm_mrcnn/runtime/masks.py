@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from tvm_mrcnn.optional import require
+from tvm_mrcnn.system.optional import require
 
 
 @dataclass(frozen=True, eq=False)

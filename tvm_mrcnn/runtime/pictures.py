@@ -12,7 +12,7 @@ import numpy as np
 from PIL import Image, UnidentifiedImageError
 
 from tvm_mrcnn.errors import Error, InputError
-from tvm_mrcnn.optional import require
+from tvm_mrcnn.system.optional import require
 
 MAX_PIXELS = 300_000_000  # the largest sensors in phones and cameras have about 200 million
 

@@ -1,13 +1,9 @@
 """Kernels, compiled on first use and kept on disk. Their sizes are symbolic, so a layer compiles once."""
 
-import contextlib
 import functools
-import hashlib
 import importlib.metadata
 import json
-import os
 import tempfile
-import warnings
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -17,6 +13,7 @@ import tvm
 
 from tvm_mrcnn import schedules
 from tvm_mrcnn.ops.packing import Packing, packing
+from tvm_mrcnn.system import cache
 from tvm_mrcnn.torch_ops._devices import Device
 
 _USUAL_ROWS = 4096  # one kernel serves every size, so its knobs are those for a middling one
@@ -41,12 +38,8 @@ def _readable(tensor: torch.Tensor) -> torch.Tensor:
 @functools.cache
 def kernel(op: object, device: Device) -> Loaded:
     """Processes that miss at once each compile. An entry appears whole and holds a checksum, so none needs a lock."""
-    name = _digest(f"{op!r} {device.identity} {_version()}".encode())
-    path = _folder() / f"{type(op).__name__}-{name}"
-    if (entry := _read(path)) is None:
-        entry = _compile(op, device)
-        _write(path, entry)
-    return loaded(entry, device)
+    key = f"{op!r} {device.identity} {_version()}"
+    return loaded(cache.kept("kernels", key, lambda: _compile(op, device)), device)
 
 
 def loaded(entry: bytes, device: Device) -> Loaded:
@@ -71,40 +64,12 @@ def entry_of(func: tvm.tirx.PrimFunc, device: Device) -> bytes:
         return json.dumps(sides).encode() + b"\n" + file.read_bytes()
 
 
-def _folder() -> Path:
-    return Path(os.environ.get("XDG_CACHE_HOME") or Path("~/.cache").expanduser()) / "tvm_mrcnn" / "kernels"
-
-
 @functools.cache
 def _version() -> str:
     """Of all the code that makes a kernel."""
     package = Path(__file__).parents[1]
-    files = [file for part in ("ops", "schedules", "torch_ops") for file in sorted((package / part).rglob("*.py"))]
+    files = [
+        file for part in ("ops", "schedules", "targets", "torch_ops") for file in sorted((package / part).rglob("*.py"))
+    ]
     releases = [importlib.metadata.version(name) for name in ("apache-tvm", "apache-tvm-ffi")]
-    return f"{releases} {_digest(b''.join(file.read_bytes() for file in [package / 'targets.py', *files]))}"
-
-
-def _digest(content: bytes) -> str:
-    return hashlib.sha256(content).hexdigest()[:32]
-
-
-def _read(path: Path) -> bytes | None:
-    with contextlib.suppress(OSError):
-        checksum, _, entry = path.read_bytes().partition(b"\n")
-        if checksum == _digest(entry).encode():
-            return entry
-    return None
-
-
-def _write(path: Path, entry: bytes) -> None:
-    try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(dir=path.parent) as staging:
-            (staged := Path(staging, path.name)).write_bytes(_digest(entry).encode() + b"\n" + entry)
-            staged.replace(path)
-    except OSError as error:
-        warnings.warn(
-            f"Cannot keep kernels in {path.parent} ({error.strerror}), so each process compiles them anew. "
-            "Set XDG_CACHE_HOME to a folder that can be written.",
-            stacklevel=1,
-        )
+    return f"{releases} {cache.digest(b''.join(file.read_bytes() for file in files))}"

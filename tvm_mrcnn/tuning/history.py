@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 from tvm_mrcnn.compiler.knobs import knobs_of, space_of
-from tvm_mrcnn.compiler.logs import Notice, Record
+from tvm_mrcnn.compiler.logs import Measurement, Notice
 from tvm_mrcnn.targets import Target
 from tvm_mrcnn.tuning.tasks import Task
 
@@ -40,7 +40,7 @@ class TaskHistory:
         space = self.space.get(type(knobs))
         return space is not None and all(getattr(knobs, name) in values for name, values in space.items())
 
-    def add(self, knobs: Any, record: Record) -> None:
+    def add(self, knobs: Any, record: Measurement) -> None:
         if knobs != self.task.default:
             self._bests.append(self.best)
         self.seen.add(knobs)
@@ -52,7 +52,7 @@ class TaskHistory:
 
 
 class History:
-    def __init__(self, tasks: Sequence[Task], target: Target, records: Iterable[Record], notice: Notice) -> None:
+    def __init__(self, tasks: Sequence[Task], target: Target, records: Iterable[Measurement], notice: Notice) -> None:
         self.tasks = [TaskHistory(task, target) for task in tasks]
         self.order: list[tuple[TaskHistory, float]] = []  # each trial's task, and its best ratio afterwards
         by_key, misfits = {known.task.key: known for known in self.tasks}, []
@@ -65,7 +65,7 @@ class History:
         if misfits:
             notice(f"Skipped tuning records that no longer fit their template: {len(misfits)} ({misfits[0]}).")
 
-    def add(self, known: TaskHistory, knobs: Any, record: Record) -> None:
+    def add(self, known: TaskHistory, knobs: Any, record: Measurement) -> None:
         known.add(knobs, record)
         if knobs != known.task.default:
             self.order.append((known, known.best))

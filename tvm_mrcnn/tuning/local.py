@@ -11,9 +11,9 @@ from typing import Any
 
 import numpy as np
 
-from tvm_mrcnn import cuda_driver
 from tvm_mrcnn.errors import Error
-from tvm_mrcnn.runtime import devices, host, libraries, worker
+from tvm_mrcnn.runtime import devices, libraries, worker
+from tvm_mrcnn.system import cuda_driver, host
 
 GPU_FLUSH_BYTES = 64 << 20  # copied before each timed call; more than a GPU's second-level cache
 _ELSEWHERE = "Tune on a machine that has one, or reach it with --rpc or --export."

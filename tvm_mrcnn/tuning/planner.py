@@ -30,9 +30,9 @@ class Plan:
         return len(self.failed) + sum(built != self.job.default for built in self.job.candidates)
 
 
-def record_of(task: Task, knobs: Any, target: Target, device: str, threads: int, **fields: Any) -> logs.Record:
+def record_of(task: Task, knobs: Any, target: Target, device: str, threads: int, **fields: Any) -> logs.Measurement:
     encoded = logs.encode_op(task.op), task.rows, logs.encode_knobs(knobs), logs.encode_knobs(task.default)
-    return logs.Record(logs.hardware_name(target), device, threads, *encoded, **fields)
+    return logs.Measurement(logs.hardware_name(target), device, threads, *encoded, **fields)
 
 
 class Planner:

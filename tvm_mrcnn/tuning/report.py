@@ -5,8 +5,8 @@ import time
 from pathlib import Path
 from typing import Any
 
-from tvm_mrcnn import optional
 from tvm_mrcnn.ops.conv import Conv
+from tvm_mrcnn.system import optional
 from tvm_mrcnn.tuning.history import History, TaskHistory
 from tvm_mrcnn.tuning.run import Budget
 

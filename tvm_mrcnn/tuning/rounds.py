@@ -16,6 +16,7 @@ from typing import Any
 from tvm_mrcnn.compiler import export, logs
 from tvm_mrcnn.errors import InputError
 from tvm_mrcnn.runtime import libraries
+from tvm_mrcnn.system.sources import PACKAGE, needed_by
 from tvm_mrcnn.targets import Target
 from tvm_mrcnn.tuning import offline
 from tvm_mrcnn.tuning.history import History, TaskHistory
@@ -25,21 +26,14 @@ from tvm_mrcnn.tuning.stopwatch import Built
 
 MOST_BYTES = 40 << 20  # so that a round and this project travel together within 64 MiB
 _FAST_AND_FAR_SIGHTED = {"id": lzma.FILTER_LZMA2, "preset": 1, "dict_size": 16 << 20}  # weights repeat far apart
-_PACKAGE = Path(__file__).parents[1]
-# What the script imports, but for the packages' `__init__` files, which would bring in more.
-_SOURCES = {
-    "": "artifact cli cuda_driver errors torchless",
-    "runtime": "cuda devices host libraries worker",
-    "tuning": "child local measurer offline samples stopwatch",
-}
 _SCRIPT = '''"""Measures this round of kernels. See `python measure.py --help`."""
 
 from pathlib import Path
 
-from tvm_mrcnn import cli
+from tvm_mrcnn.commands import ending
 from tvm_mrcnn.tuning import offline
 
-cli.run(lambda argv: offline.main(Path(__file__).resolve().parent, argv))
+ending.run(lambda argv: offline.main(Path(__file__).resolve().parent, argv))
 '''
 
 
@@ -126,20 +120,22 @@ class _Bundle:
 
 def _copy_program(folder: Path, target: Target) -> None:
     (folder / "measure.py").write_text(_SCRIPT, encoding="ascii")
-    for package, names in _SOURCES.items():
-        (copy := folder / "tvm_mrcnn" / package).mkdir(parents=True)
-        (copy / "__init__.py").touch()
-        for name in names.split():
-            shutil.copy(_PACKAGE / package / f"{name}.py", copy)
+    # The packages' own `__init__` files would bring in more, so empty ones stand in for them.
+    for path in needed_by(["tvm_mrcnn.commands.ending", "tvm_mrcnn.tuning.offline"], with_packages=False):
+        copy = folder / path.relative_to(PACKAGE.parent)
+        copy.parent.mkdir(parents=True, exist_ok=True)
+        shutil.copy(path, copy)
+    for package in (folder / PACKAGE.name).glob("**"):
+        (package / "__init__.py").touch()
     if target.machine == platform.machine():
         home, version = libraries.runtime_home()
-        (bundled := folder / libraries.BUNDLED.relative_to(_PACKAGE.parent)).mkdir()
+        (bundled := folder / libraries.BUNDLED.relative_to(PACKAGE.parent)).mkdir()
         (bundled / "VERSION").write_text(version, encoding="ascii")
         for name in ["libtvm_runtime.so", *["libtvm_runtime_cuda.so"] * (target.device == "cuda")]:
             shutil.copy(home / name, bundled)
 
 
-def import_results(source: Path, folder: Path, notice: logs.Notice) -> tuple[list[logs.Record], int]:
+def import_results(source: Path, folder: Path, notice: logs.Notice) -> tuple[list[logs.Measurement], int]:
     """Log the results in `source` that `folder` lacks. Returns all the results, and how many of them were new."""
     results = logs.read(source, None, notice) if source.is_dir() else []
     if not results:

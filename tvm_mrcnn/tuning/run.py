@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from tvm_mrcnn.compiler import logs
-from tvm_mrcnn.runtime import host
+from tvm_mrcnn.system import host
 from tvm_mrcnn.targets import Target
 from tvm_mrcnn.tuning.building import Builders
 from tvm_mrcnn.tuning.history import History, TaskHistory
@@ -73,7 +73,7 @@ class Tuner:
         self,
         history: History,
         budget: Budget,
-        logged: Callable[[logs.Record], None],
+        logged: Callable[[logs.Measurement], None],
         strategy: str = "xgboost",
         seed: int = 0,
     ) -> None:

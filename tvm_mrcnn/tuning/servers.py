@@ -11,7 +11,7 @@ from typing import Any, NoReturn
 from tvm.rpc import server, tracker
 
 from tvm_mrcnn.errors import Error
-from tvm_mrcnn.runtime import host as this_host
+from tvm_mrcnn.system import host as this_host
 from tvm_mrcnn.tuning import remote
 
 _WORKER_PORTS = range(9091, 9190)

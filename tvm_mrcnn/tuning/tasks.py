@@ -11,13 +11,13 @@ from tvm import relax
 
 from tvm_mrcnn.compiler import logs
 from tvm_mrcnn.compiler.dispatch import Dispatcher
+from tvm_mrcnn.graph.builder import Program
 from tvm_mrcnn.model import detector
-from tvm_mrcnn.model.graph import Program
-from tvm_mrcnn.model.precision import without_photos
 from tvm_mrcnn.ops.compute import CHANNEL_MULTIPLE, round_up
 from tvm_mrcnn.ops.conv import Conv
 from tvm_mrcnn.ops.kernel import Kernel
 from tvm_mrcnn.ops.roi_pool import RoiPool
+from tvm_mrcnn.quantization.policy import without_photos
 from tvm_mrcnn.schedules import backend_for
 from tvm_mrcnn.spec import ModelSpec
 from tvm_mrcnn.targets import Target

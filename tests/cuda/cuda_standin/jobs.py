@@ -129,7 +129,7 @@ def with_torch_ops(tests, arguments):
 
 
 def describe_target(name):
-    from tvm_mrcnn.torchless import import_without_torch
+    from tvm_mrcnn.system.torchless import import_without_torch
 
     target = import_without_torch("tvm_mrcnn.targets").resolve(name)
     return target.describe(), target.assumed

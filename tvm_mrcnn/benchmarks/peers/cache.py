@@ -6,11 +6,11 @@ import tempfile
 from collections.abc import Callable
 from pathlib import Path
 
-from tvm_mrcnn.runtime import host
+from tvm_mrcnn.system import cache, host
 
 
 def root() -> Path:
-    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "tvm_mrcnn" / "bench"
+    return cache.folder("bench")
 
 
 def key(*parts: object) -> str:

@@ -13,7 +13,7 @@ from torchvision.models.detection import FasterRCNN
 from torchvision.models.detection.image_list import ImageList
 from torchvision.ops import poolers
 
-from tvm_mrcnn.reference_layers import DeformableConv
+from tvm_mrcnn.reference.deformable import DeformableConv
 
 
 class Unpasted(nn.Module):

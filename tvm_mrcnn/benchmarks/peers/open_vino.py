@@ -9,11 +9,11 @@ from typing import Any
 
 import numpy as np
 
-from tvm_mrcnn import optional
 from tvm_mrcnn.agreement import Answers
 from tvm_mrcnn.benchmarks.peers import cache, quantising
 from tvm_mrcnn.benchmarks.peers.paste import pasted
 from tvm_mrcnn.benchmarks.timing import Runner
+from tvm_mrcnn.system import optional
 
 # The package imports its converter if it can. That reports usage over the network, and the core reads ONNX without it.
 sys.modules.setdefault("openvino.tools.ovc", None)  # type: ignore[arg-type]

@@ -10,11 +10,12 @@ import torch
 import torchvision
 from safetensors.torch import save_file
 
-from tvm_mrcnn import reference, reference_layers
+from tvm_mrcnn import reference
 from tvm_mrcnn.agreement import Answers
 from tvm_mrcnn.artifact import Manifest, describe_file
 from tvm_mrcnn.benchmarks.peers import cache, graph
 from tvm_mrcnn.benchmarks.timing import Window
+from tvm_mrcnn.reference import deformable
 
 
 class Source:
@@ -24,7 +25,7 @@ class Source:
         digest = hashlib.sha256()
         for name, weight in sorted(self._spec.weights.items()):
             digest.update(f"{name}{weight.shape}".encode() + weight.tobytes())
-        code = [describe_file(Path(str(module.__file__))) for module in (graph, reference, reference_layers)]
+        code = [describe_file(Path(str(module.__file__))) for module in (graph, reference, deformable)]
         versions = (torch.__version__, torchvision.__version__)
         self._folder = cache.root() / cache.key(digest.hexdigest(), self._spec.config, code, versions)
 

@@ -9,6 +9,8 @@ import numpy as np
 import tvm_ffi
 from tvm import te, tirx
 
+from tvm_mrcnn.graph.builder import Tensor
+from tvm_mrcnn.graph.layers import Layers, Map
 from tvm_mrcnn.importers.lowering import sizes
 from tvm_mrcnn.importers.lowering.sizes import Shape, Size, Unfit, is_fixed, product, ravel, same, unravel
 from tvm_mrcnn.importers.lowering.values import (
@@ -23,8 +25,6 @@ from tvm_mrcnn.importers.lowering.values import (
     stored_shape,
     stored_type,
 )
-from tvm_mrcnn.model.graph import Tensor
-from tvm_mrcnn.model.layers import Layers, Map
 from tvm_mrcnn.ops.activations import let
 from tvm_mrcnn.ops.compute import CHANNEL_MULTIPLE, Expr, Tiled, as_type, f32, i64, pick, placed, round_up, size
 

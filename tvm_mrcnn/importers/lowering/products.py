@@ -6,14 +6,14 @@ from typing import Any
 
 import numpy as np
 
+from tvm_mrcnn.graph.builder import Tensor, tensor_type
+from tvm_mrcnn.graph.layers import Map
 from tvm_mrcnn.importers.lowering import indexing
 from tvm_mrcnn.importers.lowering.emitter import Emitter, Operand, map_shape
 from tvm_mrcnn.importers.lowering.registry import lowers
 from tvm_mrcnn.importers.lowering.sizes import Shape, Size, Unfit, is_fixed, product, same_shape, simple
 from tvm_mrcnn.importers.lowering.values import CHANNELS_LAST, Matrix, Order, Source, Value, from_matrix
 from tvm_mrcnn.importers.lowering.windows import AUTO_PADS, Upsampled, window_and_pads
-from tvm_mrcnn.model.graph import Tensor, tensor_type
-from tvm_mrcnn.model.layers import Map
 from tvm_mrcnn.ops.compute import ceil_div
 from tvm_mrcnn.ops.conv import Activation, Conv
 from tvm_mrcnn.ops.deform_sampling import Deformation

@@ -7,13 +7,13 @@ from typing import Any
 import numpy as np
 from tvm import te, tirx
 
+from tvm_mrcnn.graph.builder import Tensor, tensor_type
+from tvm_mrcnn.graph.layers import Map
 from tvm_mrcnn.importers.lowering import elementwise, indexing, products
 from tvm_mrcnn.importers.lowering.emitter import Emitter, Operand, in_matrix
 from tvm_mrcnn.importers.lowering.registry import lowers
 from tvm_mrcnn.importers.lowering.sizes import Unfit, product
 from tvm_mrcnn.importers.lowering.values import CHANNELS_LAST, Value
-from tvm_mrcnn.model.graph import Tensor, tensor_type
-from tvm_mrcnn.model.layers import Map
 from tvm_mrcnn.ops.arguments import pair
 from tvm_mrcnn.ops.compute import Expr, Tiled, f32, placed
 from tvm_mrcnn.ops.conv import Conv

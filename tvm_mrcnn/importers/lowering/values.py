@@ -9,8 +9,8 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
 
+from tvm_mrcnn.graph.builder import Tensor
 from tvm_mrcnn.importers.lowering.sizes import Shape, is_fixed, ravel
-from tvm_mrcnn.model.graph import Tensor
 from tvm_mrcnn.ops.compute import Expr, i64
 
 Index = Sequence[Expr]

@@ -1,0 +1,1 @@
+"""Each training framework's key names, conventions and configs."""

@@ -1,0 +1,131 @@
+"""MMDetection 2.x and 3.x: MaskRCNN and FasterRCNN with StandardRoIHead."""
+
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from tvm_mrcnn.checkpoints.configs import python_file
+from tvm_mrcnn.checkpoints.configs.values import Section
+from tvm_mrcnn.checkpoints.families import mmdet_model, mmdet_pipeline
+from tvm_mrcnn.checkpoints.family import Family, centred, first_pyramid_stage
+from tvm_mrcnn.checkpoints.formats.state import Checkpoint
+from tvm_mrcnn.checkpoints.keymap import KeyMap
+from tvm_mrcnn.checkpoints.layers import Layers
+from tvm_mrcnn.checkpoints.settings import Settings
+from tvm_mrcnn.errors import CheckpointError
+
+# Those of its stock R50-FPN config.
+_CONVENTIONS = {
+    "resize_rule": "round",
+    "interpolation": "fixed_point",
+    "pixel_range": 1,
+    "pixel_mean": (123.675, 116.28, 103.53),
+    "pixel_std": (58.395, 57.12, 57.375),
+    "anchor_step": "fixed",
+    "rpn_min_size": 0,
+    "rpn_min_size_strict": True,
+    "clamp_shrinking": True,
+    "box_sampling_ratio": 0,
+    "box_pool_aligned": True,
+    "mask_sampling_ratio": 0,
+    "mask_pool_aligned": True,
+    "box_min_size": 0,
+    "first_class_id": 0,
+    "mask_paste": "sampled",
+}
+
+
+def _keys(state: Mapping[str, np.ndarray]) -> KeyMap:
+    first = first_pyramid_stage(state, r"backbone\.layer(\d+)\.", r"neck\.lateral_convs\.(\d+)\.")
+    return KeyMap(
+        ("backbone.conv1", "stem"),
+        ("backbone.bn1", "stem.norm"),
+        ("backbone.layer{s+1}.{b}.conv{i}", "stage{s}.{b}.conv{i}"),
+        ("backbone.layer{s+1}.{b}.conv{i}.conv_offset", "stage{s}.{b}.conv{i}.offset"),
+        ("backbone.layer{s+1}.{b}.conv{i}_offset", "stage{s}.{b}.conv{i}.offset"),  # the older name
+        ("backbone.layer{s+1}.{b}.bn{i}", "stage{s}.{b}.conv{i}.norm"),
+        ("backbone.layer{s+1}.{b}.downsample.0", "stage{s}.{b}.shortcut"),
+        ("backbone.layer{s+1}.{b}.downsample.1", "stage{s}.{b}.shortcut.norm"),
+        *_conv_module("neck.lateral_convs.{i}", f"fpn.lateral{{i+{first}}}"),
+        *_conv_module("neck.fpn_convs.{i}", f"fpn.output{{i+{first}}}"),
+        ("rpn_head.rpn_conv", "rpn.conv0"),
+        ("rpn_head.rpn_conv.{i}.conv", "rpn.conv{i}"),
+        ("rpn_head.rpn_cls", "rpn.objectness"),
+        ("rpn_head.rpn_reg", "rpn.deltas"),
+        *_pooling("roi_head.bbox_roi_extractor", "box"),
+        *_conv_module("roi_head.bbox_head.shared_convs.{i}", "box.conv{i}"),
+        ("roi_head.bbox_head.shared_fcs.{i}", "box.fc{i}"),
+        ("roi_head.bbox_head.fc_cls", "box.scores"),
+        ("roi_head.bbox_head.fc_reg", "box.deltas"),
+        *_pooling("roi_head.mask_roi_extractor", "mask"),
+        *_conv_module("roi_head.mask_head.convs.{i}", "mask.conv{i}"),
+        ("roi_head.mask_head.upsample", "mask.upsample"),
+        ("roi_head.mask_head.conv_logits", "mask.logits"),
+    )
+
+
+def _conv_module(source: str, canonical: str) -> list[tuple[str, str]]:
+    return [(f"{source}.conv", canonical), (f"{source}.bn", f"{canonical}.norm")]
+
+
+def _pooling(extractor: str, head: str) -> list[tuple[str, str]]:
+    return [
+        (f"{extractor}.roi_layers.{{l}}.{branch}_fc.{2 * i}", f"{head}.pool{{l}}.{branch}{i}")
+        for branch, length in (("offset", 3), ("mask", 2))
+        for i in range(length)
+    ]
+
+
+def _read_settings(settings: Settings, layers: Layers, checkpoint: Checkpoint, path: Path | None) -> None:
+    if any(key.startswith("bbox_head.fc_cls.") for key in checkpoint.state):
+        raise CheckpointError("This is a checkpoint of MMDetection 1.x, whose box conventions are not supported.")
+    settings.assume(roi_level_bounds=mmdet_model.level_bounds(56, len(layers.architecture.pyramid)))
+    config = _config(checkpoint.meta, path)
+    if config is None:
+        settings.notes.append(
+            "With no --config and none in the checkpoint, the settings are those of MMDetection's stock R50-FPN "
+            "config. A caffe-style model needs its own."
+        )
+    else:
+        if path is None:
+            settings.notes.append("The config is the one inside the checkpoint.")
+        mmdet_model.read(settings, config, layers)
+        mmdet_pipeline.read(settings, config)
+    dataset = checkpoint.meta.get("dataset_meta")
+    stored = [dataset.get("classes"), dataset.get("CLASSES")] if isinstance(dataset, Mapping) else []
+    candidates = [*stored, checkpoint.meta.get("CLASSES"), config and mmdet_pipeline.class_names(config)]
+    settings.class_names = next(filter(None, map(_names, candidates)), None)
+
+
+def _config(meta: Mapping[str, Any], path: Path | None) -> Section | None:
+    if path is not None:
+        if path.suffix.lower() in (".yaml", ".yml"):
+            raise CheckpointError(f"This checkpoint is MMDetection's, so it needs a Python config, not {path}.")
+        return python_file.read_file(path)
+    text = meta.get("cfg") or meta.get("config")
+    if text is not None and not isinstance(text, str):
+        raise CheckpointError("The config in the checkpoint is not text. Pass the model's .py config with --config.")
+    return python_file.read_embedded(text) if text else None
+
+
+def _names(value: Any) -> tuple[str, ...] | None:
+    value = [value] if isinstance(value, str) else value  # ('balloon') for ('balloon',) is a common slip
+    return tuple(value) if isinstance(value, list | tuple) and all(isinstance(x, str) for x in value) else None
+
+
+def _level_anchors(sizes: Sequence[float], ratios: Sequence[float], stride: int) -> np.ndarray:
+    tall = np.sqrt(ratios)[:, None]
+    return centred(np.array(sizes) / tall, np.array(sizes) * tall)
+
+
+FAMILY = Family(
+    name="mmdet",
+    keys=_keys,
+    other_keys=r"data_preprocessor\.(mean|std)",
+    background_first=False,
+    conventions=_CONVENTIONS,
+    read_settings=_read_settings,
+    level_anchors=_level_anchors,
+)

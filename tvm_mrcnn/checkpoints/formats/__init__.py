@@ -1,0 +1,1 @@
+"""The files that weights are saved in, read as data."""

@@ -1,0 +1,1 @@
+"""Reduced precision: calibration, and the one policy that gives each layer its number format."""

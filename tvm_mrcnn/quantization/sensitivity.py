@@ -1,0 +1,69 @@
+"""How much of the backbone must stay float32 at int8.
+
+Every layer can round well and the network still amplify the noise, as a deformable one does through its sampling
+positions. Only a run shows that. The first layers' noise grows most, and their weights are the smallest.
+"""
+
+import itertools
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+
+import numpy as np
+
+from tvm_mrcnn.quantization.calibration import PYRAMID, observe_layers
+from tvm_mrcnn.quantization.policy import Reduced, Statistics, decibels, within
+
+# Of the pyramid's signal over its noise. At 23 dB about 90% of detections keep a partner, which is the least allowed.
+_LEAST_DECIBELS = 24
+# Of the weights, at most. With the layers that read a float32 map, the artifact stays under half a checkpoint's size.
+_FLOAT_SHARE = 0.22
+_PICTURES, _ROWS = 10, 2048  # that are compared, and of each level
+
+Pyramids = list[list[np.ndarray]]  # by picture and level
+
+
+def quiet_plan(
+    statistics: Mapping[str, Statistics],
+    weights: Mapping[str, np.ndarray],
+    pictures: Sequence[Path],
+    yardstick: Path,
+    build: Callable[[Reduced], Path],
+) -> Reduced:
+    """The first plan whose pyramid is close enough to that of the float32 `yardstick`, or else the last."""
+    pictures = pictures[:: -(-len(pictures) // _PICTURES)]
+    expected = _pyramids(yardstick, pictures, None)
+    *trials, last = (Reduced(statistics, parts) for parts in float_parts(weights))
+    for plan in trials:
+        found = _pyramids(build(plan), pictures, plan)
+        if np.median([_clarity(*pair) for pair in zip(found, expected, strict=True)]) >= _LEAST_DECIBELS:
+            return plan
+    return last
+
+
+def float_parts(weights: Mapping[str, np.ndarray]) -> list[tuple[str, ...]]:
+    """Ever longer beginnings of the backbone, from none of it."""
+    stages = itertools.takewhile(lambda stage: f"{stage}.0.conv1.weight" in weights, map("stage{}".format, range(9)))
+    # The first shortcut hands the stem's output on to the whole stage, so the two go together.
+    options = [(), ("stem", "stage0.0.shortcut") if "stage0.0.shortcut.weight" in weights else ("stem",)]
+    options += [("stem", *first) for first in itertools.accumulate((stage,) for stage in stages)]
+    most = _FLOAT_SHARE * sum(weight.size for weight in weights.values())
+    return [parts for parts in options if sum(w.size for name, w in weights.items() if within(name, parts)) <= most]
+
+
+def _pyramids(artifact: Path, pictures: Sequence[Path], plan: Reduced | None) -> Pyramids:
+    pyramids: Pyramids = [[] for _ in pictures]
+
+    def note(picture: int, layer: str, output: np.ndarray) -> None:
+        if layer.startswith(PYRAMID):
+            channels = output.shape[1]
+            unit = plan.storage(layer, "none", channels).unit(channels) if plan else np.float32(1)
+            pyramids[picture].append(output[:: len(output) // _ROWS | 1] * unit)
+
+    observe_layers(artifact, pictures, note, score_threshold=1, max_detections=1)
+    return pyramids
+
+
+def _clarity(found: Sequence[np.ndarray], expected: Sequence[np.ndarray]) -> float:
+    """A pyramid's signal over its noise, with all levels counting alike."""
+    levels = [(np.square(a - b).mean(), b.var(0).mean()) for a, b in zip(found, expected, strict=True)]
+    return decibels(1, float(np.mean([noise / signal for noise, signal in levels if signal > 0] or [0])))

@@ -1,0 +1,1 @@
+"""What any part needs from the machine: its CPUs and GPUs, caches, downloads and optional packages."""
