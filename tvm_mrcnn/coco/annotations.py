@@ -1,16 +1,14 @@
 """Reads a COCO annotation file, and ties its pictures to files."""
 
 import collections
-import dataclasses
 import json
 import os
 import unicodedata
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeVar
 
-from tvm_mrcnn.commands.batch.inputs import Source
 from tvm_mrcnn.errors import InputError
 
 Id = int | str
@@ -65,34 +63,12 @@ class Annotations:
         ranked = sorted(self._by_name.get(parts[0], ()), key=fit, reverse=True)
         return ranked[0] if ranked and (len(ranked) == 1 or fit(ranked[0]) > fit(ranked[1])) else None
 
-    def identify(self, sources: Sequence[Source]) -> list[Source]:
-        """The sources with the ids, names and sizes that they have here."""
-        owners: dict[Id, Source] = {}
-        identified = []
-        for source in sources:
-            entry, problem = self.find(str(source.path.absolute())), source.problem
-            if entry is None:
-                problem = problem or f"{source.path} matches no single file_name in {self.path}."
-            elif not problem and (owner := owners.setdefault(entry.id, source)) is not source:
-                raise InputError(
-                    f"{owner.path} and {source.path} both match {entry.file_name} in {self.path}. Give one."
-                )
-            known = source if entry is None else Source(source.path, entry.id, entry.file_name, entry.shape)
-            identified.append(dataclasses.replace(known, problem=problem))
-        return identified
-
-    def sources(self, folder: Path) -> list[Source]:
-        """Every picture, at its `file_name` in `folder`; or failing that at an ending of it that is its alone."""
-        if not folder.is_dir():
-            raise InputError(f"{folder} is not a folder. Give the one that holds the pictures of {self.path}.")
-        sources = []
-        for entry in self.pictures.values():
-            parts = entry.file_name.replace("\\", "/").split("/")
-            endings = [folder.joinpath(*parts[start:]) for start in range(len(parts))]
-            paths = [folder / entry.file_name, *(path for path in endings if self.find(str(path)) is entry)]
-            path = next((path for path in paths if os.path.isfile(path)), paths[0])  # noqa: PTH113 (never raises)
-            sources.append(Source(path, entry.id, entry.file_name, entry.shape))
-        return sources
+    def locate(self, entry: PictureEntry, folder: Path) -> Path:
+        """The image at its `file_name` in `folder`; or failing that at an ending of it that is its alone."""
+        parts = entry.file_name.replace("\\", "/").split("/")
+        endings = [folder.joinpath(*parts[start:]) for start in range(len(parts))]
+        paths = [folder / entry.file_name, *(path for path in endings if self.find(str(path)) is entry)]
+        return next((path for path in paths if os.path.isfile(path)), paths[0])  # noqa: PTH113 (never raises)
 
 
 def read_json(path: Path) -> Any:

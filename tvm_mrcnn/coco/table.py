@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from tvm_mrcnn.commands.batch.progress import printable
+from tvm_mrcnn.system.terminal import printable
 
 _OVERALL = ("AP", "AP50", "AP75", "APs", "APm", "APl", "AR100")
 

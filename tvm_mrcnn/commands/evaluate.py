@@ -12,13 +12,13 @@ from tvm_mrcnn.coco.categories import map_categories
 from tvm_mrcnn.coco.results import merge_results
 from tvm_mrcnn.coco.scoring import Row, Scorer
 from tvm_mrcnn.coco.table import format_scores
-from tvm_mrcnn.commands.batch import options, pipeline
+from tvm_mrcnn.commands.batch import labelled, options, pipeline
 from tvm_mrcnn.commands.batch.files import Destinations, replacing
 from tvm_mrcnn.commands.batch.inputs import Source
-from tvm_mrcnn.commands.batch.progress import printable, say
 from tvm_mrcnn.commands.batch.writers import coco_rows
 from tvm_mrcnn.errors import InputError
 from tvm_mrcnn.runtime import Module
+from tvm_mrcnn.system.terminal import printable, say
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -57,7 +57,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         for module, (category_ids, notes) in [(m, map_categories(m.class_names, annotations)) for m in modules]:
             for note in notes:
                 say(note)
-            sources = [source for source in annotations.sources(args.images) if source.image_id not in skipped]
+            sources = [s for s in labelled.sources_of(annotations, args.images) if s.image_id not in skipped]
             rows, failed = _detect(module, sources, category_ids)
             runs.append((rows, module.has_masks))
             skipped |= {source.image_id: source for source in failed}

@@ -9,11 +9,11 @@ import numpy as np
 
 from tvm_mrcnn.coco.annotations import Annotations
 from tvm_mrcnn.coco.categories import map_categories
-from tvm_mrcnn.commands.batch import inputs, options, pipeline, writers
+from tvm_mrcnn.commands.batch import inputs, labelled, options, pipeline, writers
 from tvm_mrcnn.commands.batch.files import Destinations
-from tvm_mrcnn.commands.batch.progress import say
 from tvm_mrcnn.errors import InputError
 from tvm_mrcnn.runtime import Detections, Module
+from tvm_mrcnn.system.terminal import say
 
 # AP is measured with every weak detection, and people do not want to look at those.
 _SHOWN_SCORE = 0.5
@@ -48,7 +48,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         sources, category_ids = inputs.find_sources(args.inputs, [d for d in (args.draw, args.masks) if d]), None
         if args.annotations:
             annotations = Annotations(args.annotations)
-            sources = annotations.identify(sources)
+            sources = labelled.identify(sources, annotations)
             category_ids, notes = map_categories(module.class_names, annotations)
             for note in notes:
                 say(note)

@@ -15,9 +15,10 @@ from PIL import Image
 
 from tvm_mrcnn.commands.batch import video
 from tvm_mrcnn.commands.batch.inputs import Source
-from tvm_mrcnn.commands.batch.progress import Progress, say
+from tvm_mrcnn.commands.batch.progress import Progress
 from tvm_mrcnn.errors import Error, InputError
 from tvm_mrcnn.runtime import Detections, read_picture
+from tvm_mrcnn.system.terminal import say
 
 _WRITES_BEHIND = 2
 

@@ -13,9 +13,9 @@ from PIL import Image, PngImagePlugin
 from tvm_mrcnn.commands.batch.files import SIGNATURE, replacing
 from tvm_mrcnn.commands.batch.inputs import Source
 from tvm_mrcnn.commands.batch.pipeline import Frame
-from tvm_mrcnn.commands.batch.progress import printable
 from tvm_mrcnn.commands.batch.video import VideoWriter
 from tvm_mrcnn.runtime import Detections, drawing
+from tvm_mrcnn.system.terminal import printable
 
 
 def coco_rows(frame: Frame, found: Detections, category_ids: Mapping[int, int] | None) -> list[dict[str, Any]]:
