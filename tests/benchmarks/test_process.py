@@ -45,8 +45,8 @@ def test_it_ends_when_the_benchmark_is_killed():
     [
         (("builtins:int", "x"), "ValueError: invalid literal"),
         (("absent_runtime:load",), "absent_runtime is not installed"),
-        (("sys:exit", "its last words"), "ended with status 1: its last words"),
-        (("signal:raise_signal", 9), "ended with SIGKILL"),
+        (("sys:exit", "its last words"), "exited with status 1: its last words"),
+        (("signal:raise_signal", 9), "crashed .Killed."),
     ],
 )
 def test_a_failure_has_its_reason(call, message):
