@@ -4,6 +4,7 @@ It finds the strongly red, green and blue pixels of a picture: at most one detec
 """
 
 import contextlib
+import dataclasses
 import json
 from pathlib import Path
 
@@ -11,6 +12,7 @@ import numpy as np
 from PIL import Image
 
 from tvm_mrcnn.artifact import Manifest
+from tvm_mrcnn.config import ModelConfig
 from tvm_mrcnn.runtime import module
 
 SCORES = (0.9, 0.7, 0.3)
@@ -20,18 +22,22 @@ class ScriptedEngine:
     def __init__(self, folder, threads=None, device=0):
         self.folder, self.manifest = Path(folder), Manifest.read(Path(folder))
 
-    def run(self, picture, score_threshold=None, max_detections=None):
+    def run(self, picture, options):
         assert picture.dtype == np.uint8 and picture.shape[2] == 3
         masks = [(picture[..., c] > 180) & (np.delete(picture, c, axis=2).max(axis=2) < 80) for c in range(3)]
-        kept = [c for c in range(3) if masks[c].any() and SCORES[c] > (score_threshold or 0)][:max_detections]
+        wanted = [c for c in range(3) if SCORES[c] > options.score_threshold and all(options.classes[c : c + 1])]
+        kept = [c for c in wanted if masks[c].any()][: options.max_detections]
         boxes = np.array([Image.fromarray(masks[c]).getbbox() for c in kept], np.int32).reshape(-1, 4)
-        ids = np.array(kept, np.int64) + self.manifest.config["first_class_id"]
-        results = boxes.astype(np.float32), np.array(SCORES, np.float32)[kept], ids
-        if not self.manifest.has_masks:
-            return results
-        windows = np.hstack([boxes[:, :2], boxes[:, 2:] - boxes[:, :2]])
         bits = [pack(masks[c][y1:y2, x1:x2]).ravel() for c, (x1, y1, x2, y2) in zip(kept, boxes, strict=True)]
-        return *results, np.ones((len(kept), 2, 2), np.float32), windows, np.hstack([np.empty(0, np.uint8), *bits])
+        results = {
+            "boxes": boxes.astype(np.float32),
+            "scores": np.array(SCORES, np.float32)[kept],
+            "class_ids": np.array(kept, np.int64) + self.manifest.config["first_class_id"],
+            "probabilities": np.ones((len(kept), 2, 2), np.float32),
+            "windows": np.hstack([boxes[:, :2], boxes[:, 2:] - boxes[:, :2]]),
+            "bits": np.hstack([np.empty(0, np.uint8), *bits]),
+        }
+        return {name: results[name] for name in self.manifest.outputs}
 
     def close(self):
         pass
@@ -49,8 +55,9 @@ def scripted():
 
 def write_artifact(folder, names=("red", "green", "blue"), first_class_id=1, has_masks=True):
     folder.mkdir()
-    config = {"first_class_id": first_class_id, "inclusive_boxes": False}
-    Manifest({}, {}, "fp32", {}, config, 3, list(names), has_masks, 0, {}, [], []).write(folder)
+    config = dataclasses.asdict(ModelConfig(first_class_id=first_class_id))
+    inputs = ["picture", "thresholds", "classes", "limits"]
+    Manifest({}, {}, "fp32", {}, config, 3, list(names), has_masks, 0, {}, [], [], inputs=inputs).write(folder)
     return str(folder)
 
 

@@ -3,7 +3,7 @@
 import importlib.util
 from typing import TYPE_CHECKING, Any
 
-from tvm_mrcnn.errors import Error
+from tvm_mrcnn.errors import Error, InputError
 
 if TYPE_CHECKING:
     from tvm_mrcnn.compiler import compile_model
@@ -11,7 +11,7 @@ if TYPE_CHECKING:
     from tvm_mrcnn.runtime import Detections, Module
 
 __version__ = "0.1.0"
-__all__ = ["Detections", "Error", "Module", "ScheduleOperators", "compile_model"]
+__all__ = ["Detections", "Error", "InputError", "Module", "ScheduleOperators", "compile_model"]
 
 # Imported on first use, so that running a model never pays for the compiler.
 _HOMES = {

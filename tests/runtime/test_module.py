@@ -9,6 +9,7 @@ from PIL import Image
 
 from tvm_mrcnn import Module
 from tvm_mrcnn.runtime.engine import Engine
+from tvm_mrcnn.runtime.options import Options
 
 
 def noise(height, width, seed=0):
@@ -80,7 +81,7 @@ def test_the_thread_count_changes_no_result(module, tiny_artifact):
 
 def test_profile_covers_every_call(tiny_artifact):
     engine = Engine(tiny_artifact, threads=1)
-    times = engine.profile(noise(70, 90), max_detections=3)
+    times = engine.profile(noise(70, 90), Options.of(engine.manifest, max_detections=3))
     assert len(times) == len(engine.manifest.calls)
     assert 3 in {call.rows for call in times} and all(call.seconds > 0 for call in times)
 

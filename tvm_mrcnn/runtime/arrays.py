@@ -7,15 +7,13 @@ import numpy as np
 
 from tvm_mrcnn.errors import ArtifactError, InputError
 from tvm_mrcnn.runtime.engine import Engine, ShapeMisfit
-from tvm_mrcnn.runtime.module import Module
 
 
-class ArrayModule(Module):
-    """Call it with arrays, by position or by name. It returns an array, or a tuple if the graph has several outputs."""
+class ArrayGraph:
+    """Checks the arrays of a call against the manifest, and runs them."""
 
     def __init__(self, engine: Engine) -> None:
-        """Use `Module.load`."""
-        super().__init__(engine)
+        self._engine, self._path = engine, engine.folder
         try:
             arrays: Any = engine.manifest.arrays
             self._inputs, self._outputs = (
@@ -24,28 +22,11 @@ class ArrayModule(Module):
             )
             self._ranges = {name: (least, most) for name, (least, most) in arrays["ranges"].items()}
         except (KeyError, TypeError, ValueError, AttributeError) as error:
-            raise ArtifactError(f"The manifest of {self.path} is damaged ({error!r}). Recompile the model.") from None
+            raise ArtifactError(f"The manifest of {self._path} is damaged ({error!r}). Recompile the model.") from None
+        self.input_names: tuple[str, ...] = tuple(name for name, _, _ in self._inputs)
+        self.output_names: tuple[str, ...] = tuple(name for name, _, _ in self._outputs)
 
-    @property
-    def input_names(self) -> tuple[str, ...]:
-        return tuple(name for name, _, _ in self._inputs)
-
-    @property
-    def output_names(self) -> tuple[str, ...]:
-        return tuple(name for name, _, _ in self._outputs)
-
-    @property
-    def channels(self) -> int:
-        """Raises, as does all that is about pictures."""
-        self._engine.manifest.require_detector(self.path)
-        return super().channels
-
-    @property
-    def class_names(self) -> dict[int, str]:
-        self._engine.manifest.require_detector(self.path)
-        return super().class_names
-
-    def __call__(self, /, *arrays: Any, **named: Any) -> Any:  # type: ignore[override]
+    def run(self, arrays: Sequence[Any], named: Mapping[str, Any]) -> Any:
         sizes: dict[str, int] = {}
         given = zip(self._inputs, self._in_order(arrays, named), strict=True)
         inputs = [self._checked(*entry, value, sizes) for entry, value in given]
@@ -64,14 +45,11 @@ class ArrayModule(Module):
         )
         return outputs[0] if len(outputs) == 1 else outputs
 
-    def __repr__(self) -> str:
-        return f"<Module {self.path}: ({', '.join(self.input_names)}) -> ({', '.join(self.output_names)})>"
-
     def _in_order(self, arrays: Sequence[Any], named: Mapping[str, Any]) -> list[Any]:
         rest = self.input_names[len(arrays) :]
         if len(arrays) > len(self._inputs) or set(named) != set(rest):
             given = ", ".join([f"{len(arrays)} by position", *named])
-            raise InputError(f"{self.path} takes the arrays {', '.join(self.input_names)}, and was given {given}.")
+            raise InputError(f"{self._path} takes the arrays {', '.join(self.input_names)}, and was given {given}.")
         return [*arrays, *(named[name] for name in rest)]
 
     def _checked(self, name: str, dtype: np.dtype, shape: tuple, value: Any, sizes: dict[str, int]) -> np.ndarray:

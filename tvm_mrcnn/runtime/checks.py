@@ -13,6 +13,10 @@ from tvm_mrcnn.runtime import libraries
 from tvm_mrcnn.system import host
 
 _REMEDY = "Copy the artifact again, or recompile it."
+_SETTINGS = (
+    *("score_threshold", "nms_threshold", "mask_threshold", "max_detections", "rpn_post_nms_top_n"),
+    *("min_size", "max_size", "first_class_id", "inclusive_boxes"),
+)
 
 
 def check_artifact(folder: Path, manifest: Manifest) -> None:
@@ -79,7 +83,7 @@ def _check_fields(manifest: Manifest) -> None:
         start, size = weight["offset"], math.prod(weight["shape"]) * np.dtype(weight["dtype"]).itemsize
         if start % ALIGNMENT or not 0 <= start <= start + size <= manifest.files[WEIGHTS]["size"]:
             raise ValueError(f"weight {weight['name']} is misplaced")
-    for name in ("score_threshold", "max_detections", "first_class_id", "rpn_post_nms_top_n", "inclusive_boxes"):
+    for name in _SETTINGS:
         if not isinstance(manifest.config[name], int | float):
             raise ValueError(f"{name} is not a number")
     if not isinstance(manifest.target["device"], str) or not isinstance(manifest.channels, int):

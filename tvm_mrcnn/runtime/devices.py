@@ -11,6 +11,7 @@ from tvm_mrcnn.artifact import ALIGNMENT, Manifest
 from tvm_mrcnn.errors import ArtifactError, Error, InputError
 from tvm_mrcnn.runtime import libraries
 from tvm_mrcnn.runtime.cuda import Cuda
+from tvm_mrcnn.runtime.options import whole_number
 
 Tensor = Any  # tvm_ffi.Tensor, which cannot be imported before `libraries.load_runtime`
 
@@ -39,13 +40,22 @@ class Device(Protocol):
         """Wait for the kernels that have been launched."""
 
 
+def device_number(device: Any) -> int:
+    if isinstance(device, str) or hasattr(device, "type"):  # as PyTorch names devices
+        raise InputError(
+            f"The device is the number of a GPU, such as 0, not {str(device)!r}. Whether a model runs on a CPU or on "
+            "a GPU is settled when it is compiled: with --target cpu or --target cuda."
+        )
+    return whole_number("device", device, 0)
+
+
 def open_device(manifest: Manifest, index: int) -> Device:
     """The device that runs an artifact, with the runtime libraries that it needs loaded."""
     kind = manifest.target["device"]
     if kind == "cuda":
         return Cuda(manifest.target, index)
     if kind != "cpu":
-        raise ArtifactError(f"This runtime cannot run an artifact for {kind!r}. Compile it with --target llvm.")
+        raise ArtifactError(f"This runtime cannot run an artifact for {kind!r}. Compile it with --target cpu.")
     if index != 0:
         raise InputError(f"device={index} picks a GPU, and this artifact was compiled for a CPU. Leave it out.")
     return Cpu()

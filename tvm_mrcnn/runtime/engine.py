@@ -1,24 +1,27 @@
 """A loaded artifact: arrays in, arrays out. docs/artifact-format.md describes the program that it calls."""
 
+import itertools
 import mmap
-import numbers
 import os
 import threading
 import time
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
 from tvm_mrcnn.artifact import LIBRARY, WEIGHTS, Manifest
-from tvm_mrcnn.errors import ArtifactError, Error, InputError
+from tvm_mrcnn.errors import ArtifactError, Error
 from tvm_mrcnn.runtime import libraries
 from tvm_mrcnn.runtime.checks import check_artifact
-from tvm_mrcnn.runtime.devices import Tensor, open_device
+from tvm_mrcnn.runtime.devices import Tensor, device_number, open_device
+from tvm_mrcnn.runtime.options import Input, Options, whole_number
 from tvm_mrcnn.runtime.worker import Worker
 from tvm_mrcnn.system import host
+
+MAX_THREADS = 1024
 
 _T = TypeVar("_T")
 Observer = Callable[[dict[str, Any], np.ndarray], None]
@@ -38,9 +41,9 @@ class Engine:
 
     def __init__(self, folder: str | os.PathLike[str], threads: int | None = None, device: int = 0) -> None:
         self.folder = Path(folder).expanduser().absolute()
-        self.threads = host.default_threads() if threads is None else _whole_number("threads", threads, least=1)
+        self.threads = host.default_threads() if threads is None else whole_number("threads", threads, 1, MAX_THREADS)
         self.threads_given = threads is not None
-        self.device = _whole_number("device", device, least=0)
+        self.device = device_number(device)
         self._program: _Program | None = _load_whole(self.folder, self.device)
         self.manifest: Manifest = self._program.manifest
         self._lock = threading.Lock()
@@ -48,24 +51,22 @@ class Engine:
         self._stop_worker: Callable[[], object] = lambda: None
         _engines.add(self)
 
-    def run(
-        self, picture: np.ndarray, score_threshold: float | None = None, max_detections: int | None = None
-    ) -> tuple[np.ndarray, ...]:
-        """The results of `main` for a uint8 picture (H, W, channels). The limits default to the artifact's."""
-        limits = self._limits(score_threshold, max_detections)
-        return self._on_worker(lambda program: program.run(picture, *limits))
+    def run(self, picture: np.ndarray, options: Options | None = None) -> dict[str, np.ndarray]:
+        """The outputs of `main` by name, for an image (H, W, channels) of the artifact's pixel type."""
+        inputs = self._inputs(picture, options)
+        names = itertools.chain(self.manifest.outputs, map(str, itertools.count()))
+        return dict(zip(names, self._on_worker(lambda program: program.run(inputs)), strict=False))
 
-    def profile(
-        self, picture: np.ndarray, score_threshold: float | None = None, max_detections: int | None = None
-    ) -> list[CallTime]:
+    def profile(self, picture: np.ndarray, options: Options | None = None) -> list[CallTime]:
         """Run once, and time each entry of `manifest.calls`."""
-        limits = self._limits(score_threshold, max_detections)
-        return self._on_worker(lambda program: program.profile(picture, *limits))
+        inputs = self._inputs(picture, options)
+        return self._on_worker(lambda program: program.profile(inputs))
 
     def observe(self, picture: np.ndarray, note: Observer, score_threshold: float, max_detections: int) -> None:
         """Run once, and show `note` each entry of `manifest.calls` with its output, which is overwritten afterwards."""
-        limits = self._limits(score_threshold, max_detections)
-        self._on_worker(lambda program: program.observe(note, picture, *limits))
+        options = Options.of(self.manifest, score_threshold=score_threshold, max_detections=max_detections)
+        inputs = self._inputs(picture, options)
+        self._on_worker(lambda program: program.observe(note, inputs))
 
     def run_arrays(self, arrays: list[np.ndarray]) -> tuple[np.ndarray, ...]:
         """The results of a `main` that takes arrays. They must have the types and ranks that the manifest lists."""
@@ -77,16 +78,12 @@ class Engine:
             self._program = None
         self._stop_worker()
 
-    def _limits(self, score_threshold: float | None, max_detections: int | None) -> tuple[float, int]:
+    def _inputs(self, picture: np.ndarray, options: Options | None) -> list[Input]:
         self.manifest.require_detector(self.folder)
-        config = self.manifest.config
-        threshold = config["score_threshold"] if score_threshold is None else score_threshold
-        if not isinstance(threshold, numbers.Real) or not 0 <= float(threshold) <= 1:
-            raise InputError(f"The score threshold must be a number from 0 to 1, not {threshold!r}.")
-        most = config["max_detections"] if max_detections is None else max_detections
-        # The workspace grows with this limit, and no picture has more detections than candidates.
-        candidates = config["rpn_post_nms_top_n"] * len(self.manifest.class_names)
-        return float(threshold), min(_whole_number("max_detections", most, least=1), candidates)
+        if picture.dtype != self.manifest.pixel_type:
+            picture = picture.astype(self.manifest.pixel_type, casting="safe")
+        known = {"picture": picture, **(options or Options.of(self.manifest)).inputs(*picture.shape[:2])}
+        return [known[name] for name in self.manifest.inputs]
 
     def _on_worker(self, job: "Callable[[_Program], _T]") -> _T:
         with self._lock:
@@ -145,35 +142,33 @@ class _Program:
         """A fork can catch the VM in the middle of a call."""
         self._vm = None
 
-    def run(self, picture: np.ndarray, score_threshold: float, max_detections: int) -> tuple[np.ndarray, ...]:
-        results = self._main(None, picture, score_threshold, max_detections)
-        return tuple(self._device.download(tensor) for tensor in results)
+    def run(self, inputs: Sequence[Input]) -> tuple[np.ndarray, ...]:
+        return tuple(self._device.download(tensor) for tensor in self._call(None, inputs))
 
     def run_arrays(self, arrays: list[np.ndarray]) -> tuple[np.ndarray, ...]:
         try:
-            results = self._call(None, [self._device.upload(array) for array in arrays])
+            return self.run(arrays)
         except (RuntimeError, ValueError) as error:
             if "match_cast" not in str(error):  # as the program's checks of its sizes are called
                 raise
             raise ShapeMisfit from error
-        return tuple(self._device.download(tensor) for tensor in results)
 
-    def profile(self, picture: np.ndarray, score_threshold: float, max_detections: int) -> list[CallTime]:
+    def profile(self, inputs: Sequence[Input]) -> list[CallTime]:
         times: list[CallTime] = []
 
         def note(_call: dict[str, Any], seconds: float, output: Any) -> None:
             times.append(CallTime(seconds, int(next(iter(getattr(output, "shape", ())), 1))))
 
-        self._watch(note, picture, score_threshold, max_detections)
+        self._watch(note, inputs)
         return times
 
-    def observe(self, note: Observer, picture: np.ndarray, score_threshold: float, max_detections: int) -> None:
+    def observe(self, note: Observer, inputs: Sequence[Input]) -> None:
         def pass_on(call: dict[str, Any], _seconds: float, output: Any) -> None:
             note(call, self._device.download(output))
 
-        self._watch(pass_on, picture, score_threshold, max_detections)
+        self._watch(pass_on, inputs)
 
-    def _watch(self, note: Callable[[dict[str, Any], float, Any], None], *inputs: Any) -> None:
+    def _watch(self, note: Callable[[dict[str, Any], float, Any], None], inputs: Sequence[Input]) -> None:
         """Run once, giving `note` each kernel call's entry in the manifest, its time and its last argument."""
         calls, done, started = self.manifest.calls, 0, 0.0
 
@@ -190,7 +185,7 @@ class _Program:
 
         vm = self._new_vm()  # an instrument cannot be taken off again
         vm["set_instrument"](instrument)
-        self._main(vm, *inputs)
+        self._call(vm, inputs)
         if done < len(calls):
             raise ArtifactError(f"{self._folder} never called {calls[done]['kernel']}, which it lists. Recompile it.")
 
@@ -199,15 +194,8 @@ class _Program:
         vm["vm_initialization"](*self._device.vm_arguments)
         return vm
 
-    def _main(self, vm: Any, picture: np.ndarray, score_threshold: float, max_detections: int) -> Any:
-        inputs = (
-            self._device.upload(picture),
-            self._device.upload(np.array([score_threshold], np.float32)),
-            self._ffi.Shape([max_detections]),
-        )
-        return self._call(vm, inputs)
-
-    def _call(self, vm: Any, inputs: Any) -> Any:
+    def _call(self, vm: Any, given: Sequence[Input]) -> Any:
+        inputs = [self._ffi.Shape(x) if isinstance(x, tuple) else self._device.upload(x) for x in given]
         if self._vm is None:
             self._vm = self._new_vm()
         (size,) = self._vm["workspace_size"](*inputs)
@@ -242,9 +230,3 @@ def _mapped_weights(path: Path, manifest: Manifest) -> list[np.ndarray]:
         # DLPack takes no read-only array. Nothing writes to these pages, so processes still share them.
         memory = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY)
     return [np.ndarray(weight["shape"], weight["dtype"], memory, weight["offset"]) for weight in manifest.weights]
-
-
-def _whole_number(name: str, value: Any, least: int) -> int:
-    if isinstance(value, bool) or not isinstance(value, numbers.Integral) or int(value) < least:
-        raise InputError(f"{name} must be a whole number of at least {least}, not {value!r}.")
-    return int(value)

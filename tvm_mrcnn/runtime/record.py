@@ -13,11 +13,12 @@ from tvm_mrcnn.artifact import RECORD
 from tvm_mrcnn.errors import ArtifactError
 from tvm_mrcnn.runtime.engine import Engine
 from tvm_mrcnn.runtime.masks import split_masks
+from tvm_mrcnn.runtime.options import Options
 
 # The picture may hold none of the model's classes, so the best guesses are kept however weak they are. Only the better
 # half needs partners: rounding can swap two detections across the end of the list.
 _KEPT, _COMPARED = 20, 10
-_RESULTS = ("boxes", "scores", "class_ids", "windows", "bits")
+_UNRECORDED = ("probabilities", "proposal_cutoff")
 
 
 @dataclass(frozen=True, eq=False)
@@ -28,8 +29,8 @@ class Record:
 
     @classmethod
     def take(cls, engine: Engine, picture: np.ndarray) -> "Record":
-        boxes, scores, class_ids, *masks = engine.run(picture, score_threshold=0, max_detections=_KEPT)
-        return cls(picture, dict(zip(_RESULTS, (boxes, scores, class_ids, *masks[1:]), strict=False)), False)
+        results = engine.run(picture, Options.of(engine.manifest, score_threshold=0, max_detections=_KEPT))
+        return cls(picture, {name: array for name, array in results.items() if name not in _UNRECORDED}, False)
 
     def write(self, folder: Path) -> None:
         arrays: dict[str, Any] = {"picture": self.picture, "host_build": self.host_build, **self.results}
@@ -39,7 +40,8 @@ class Record:
     def read(cls, folder: Path) -> "Record":
         try:
             with np.load(folder / RECORD, allow_pickle=False) as arrays:
-                results = {name: arrays[name] for name in _RESULTS[: 5 if "bits" in arrays else 3]}
+                names = {"boxes", "scores", "class_ids", *arrays} - {"picture", "host_build"}
+                results = {name: arrays[name] for name in names}
                 return cls(arrays["picture"], results, bool(arrays["host_build"]))
         except (OSError, ValueError, KeyError, EOFError, zipfile.BadZipFile) as error:
             raise ArtifactError(f"Cannot read {folder / RECORD} ({error}). Recompile the model.") from None
@@ -58,7 +60,8 @@ class Record:
         return agreement.compare(next(moved), next(moved))
 
     def _answers(self) -> agreement.Answers:
-        boxes, scores, class_ids, *packed = self.results.values()
+        boxes, scores, class_ids = (self.results[name] for name in ("boxes", "scores", "class_ids"))
+        packed = [self.results[name] for name in ("windows", "bits") if name in self.results]
         masks = split_masks(np.empty((len(boxes), 0, 0)), *packed) if packed else None
         ranked = scores - 1e-12 * np.arange(len(scores))  # a tie, as of scores that reach 1, must not empty the half
         return agreement.Answers(boxes, ranked, class_ids, masks)

@@ -14,11 +14,19 @@ _X86_LEVELS = {
 
 def cpu_features() -> set[str] | None:
     """The CPU's flags, as /proc/cpuinfo spells them, or None where it does not list them."""
-    label = "Features" if os.uname().machine == "aarch64" else "flags"
+    flags = _cpu_field("Features" if os.uname().machine == "aarch64" else "flags")
+    return None if flags is None else set(flags.split())
+
+
+def cpu_name() -> str:
+    return _cpu_field("model name") or _cpu_field("Model") or os.uname().machine
+
+
+def _cpu_field(label: str) -> str | None:
     for line in _text(_PROC / "cpuinfo").splitlines():
         name, _, value = line.partition(":")
         if name.strip() == label:
-            return set(value.split())
+            return value.strip()
     return None
 
 

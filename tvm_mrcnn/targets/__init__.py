@@ -6,7 +6,6 @@ import platform
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 import tvm
@@ -14,6 +13,7 @@ from tvm.target import codegen
 
 from tvm_mrcnn.errors import ArtifactError, InputError, nearest_names
 from tvm_mrcnn.system import cuda_driver
+from tvm_mrcnn.system.host import cpu_features
 from tvm_mrcnn.targets import jetpacks
 
 _X86, _ARM = "x86_64-linux-gnu", "aarch64-linux-gnu"
@@ -85,7 +85,9 @@ class Target:
 
 @functools.cache
 def resolve(name: str) -> Target:
-    """The target that `llvm`, `cuda`, `cuda:sm_87`, a preset or a TVM target in JSON names."""
+    """The target that `cpu` (or `llvm`), `cuda`, `cuda:sm_87`, a preset or a TVM target in JSON names."""
+    if name == "cpu":
+        return resolve("llvm")
     if name == "llvm":
         return _cpu(name, _this_cpu())
     if name == "cuda":
@@ -97,7 +99,7 @@ def resolve(name: str) -> Target:
     if name in _PRESETS:
         return _cpu(name, _PRESETS[name])
     if not name.lstrip().startswith("{"):
-        hint = nearest_names(name, ["llvm", "cuda", "cuda:sm_87", *_PRESETS, *jetpacks.PRESETS])
+        hint = nearest_names(name, ["cpu", "llvm", "cuda", "cuda:sm_87", *_PRESETS, *jetpacks.PRESETS])
         raise InputError(f"There is no target {name!r}. {hint} A TVM target in JSON serves too.")
     try:
         options = json.loads(name)
@@ -182,8 +184,8 @@ def _cpu(name: str, options: dict[str, Any]) -> Target:
 def _this_cpu() -> dict[str, Any]:
     """This CPU's model, less the extensions that a hypervisor or the kernel has switched off."""
     options = {"kind": "llvm", "mcpu": str(codegen.llvm_get_system_cpu())}
-    lines = Path("/proc/cpuinfo").read_text().splitlines()
-    present = next(line for line in lines if line.startswith(("flags", "Features"))).split()
+    if (present := cpu_features()) is None:
+        return options
     names = _CPUINFO_NAMES.get(platform.machine(), {})
     mattr = [f"+{feature}" for feature, flag in names.items() if flag in present]
     return {**options, "mattr": mattr + [f"-{feature}" for feature, flag in names.items() if flag not in present]}

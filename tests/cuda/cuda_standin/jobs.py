@@ -79,10 +79,11 @@ def _detect_with_inherited(picture):
 def launches(artifact, shapes, max_detections):
     """The number of launches for a blank picture of each shape."""
     from tvm_mrcnn.runtime.engine import Engine
+    from tvm_mrcnn.runtime.options import Options
 
     engine, counts = Engine(artifact), [0]
     for shape in shapes:
-        engine.run(np.zeros((*shape, 3), np.uint8), max_detections=max_detections)
+        engine.run(np.zeros((*shape, 3), np.uint8), Options.of(engine.manifest, max_detections=max_detections))
         counts.append(counter("launches"))
     return np.diff(counts).tolist()
 

@@ -16,7 +16,7 @@ namespace tvm_mrcnn {
 namespace ffi = tvm::ffi;
 namespace fs = std::filesystem;
 
-constexpr int kFormatVersion = 1;
+constexpr int kFormatVersion = 2;
 constexpr int64_t kAlignment = 64;
 constexpr char kManifest[] = "manifest.json", kLibrary[] = "model.so", kWeights[] = "weights.bin";
 constexpr char kRemedy[] = " Copy the artifact again, or recompile it.";
