@@ -9,6 +9,13 @@ from tvm_mrcnn.ops.compute import Compute, Tiled, size
 from tvm_mrcnn.schedules import compile_kernel, llvm
 
 HOST = targets.resolve("llvm")
+# A target for each vector width that this CPU can execute, by its lanes.
+_NARROWER = ("x86-64-v2", "x86-64-v3") if HOST.machine == "x86_64" else ()
+WIDTHS = {
+    target.lanes: target
+    for target in (*map(targets.resolve, _NARROWER), HOST)
+    if set(target.cpu_features) <= set(HOST.cpu_features)
+}
 _GUARD, _PATTERN = 4096, 0xFF  # as a float, the pattern is NaN
 
 

@@ -6,7 +6,7 @@ import re
 import numpy as np
 import pytest
 import torch
-from kernels import HOST, run
+from kernels import HOST, WIDTHS, run
 
 from tvm_mrcnn import targets
 from tvm_mrcnn.ops import winograd
@@ -14,30 +14,38 @@ from tvm_mrcnn.ops.conv import Conv
 from tvm_mrcnn.ops.window import Window
 from tvm_mrcnn.schedules import compile_kernel, llvm
 from tvm_mrcnn.schedules.llvm.choice import direct_knobs
-from tvm_mrcnn.schedules.llvm.conv import DirectKnobs
+from tvm_mrcnn.schedules.llvm.tiles import default_tile
 from tvm_mrcnn.schedules.llvm.winograd import WinogradKnobs
 
 SAME = Window.square(3)
+
+
+def in_patches(m, tiles=3, **others):
+    """Winograd's knobs around a target's own register tile."""
+    return lambda op, target: WinogradKnobs(m, *default_tile(target, op.stored_outputs), tiles, m % 4 > 0, **others)
+
+
+def direct(**changes):
+    return lambda op, target: dataclasses.replace(direct_knobs(op, 10000, target), **changes)
+
+
 CASES = {
-    "1x1": (Conv(24, 128, activation="relu", residual="same"), None),
-    "1x1, stride 2": (Conv(64, 40, Window.square(1, 2)), None),
-    "1x1 plus a coarser map": (Conv(32, 64, residual="upsampled"), None),
-    "stem": (Conv(3, 64, Window((7, 7), (2, 2)), activation="relu", dense_channels=True), None),
-    "3x3, stride 2": (Conv(20, 48, Window.square(3, 2), activation="sigmoid"), None),
-    "3x3 in passes": (Conv(128, 64, Window.square(3, 2), residual="same"), DirectKnobs(5, 1, 3, 2, 64)),
-    "uneven window": (Conv(16, 16, Window((2, 5), (1, 3), (2, 0), (3, 1))), None),
-    "groups of 4": (Conv(64, 64, SAME, groups=16), None),
-    "groups across panels": (Conv(30, 42, SAME, groups=6), None),
-    "dense": (Conv(80, 64, Window((7, 7)), fixed_size=(7, 7)), None),
-    **{
-        f"winograd {m}": (Conv(24, 32, SAME, 1, "relu", "same"), WinogradKnobs(m, 4, 2, 3, shared=m % 4 > 0))
-        for m in winograd.PATCH_SIZES
-    },
-    **{
-        f"winograd {m}, compact": (Conv(24, 40, SAME), WinogradKnobs(m, 4, 2, 3, shared=m % 4 > 0, compact=True))
-        for m in winograd.PATCH_SIZES
-    },
-    "winograd over RoIs": (Conv(32, 16, SAME, fixed_size=(14, 14)), WinogradKnobs(5, 6, 1, 4, shared=True)),
+    "1x1": (Conv(24, 128, activation="relu", residual="same"), direct()),
+    "1x1, stride 2": (Conv(64, 40, Window.square(1, 2)), direct()),
+    "1x1 plus a coarser map": (Conv(32, 64, residual="upsampled"), direct()),
+    "stem": (Conv(3, 64, Window((7, 7), (2, 2)), activation="relu", dense_channels=True), direct()),
+    "3x3, stride 2": (Conv(20, 48, Window.square(3, 2), activation="sigmoid"), direct()),
+    "3x3 in passes": (
+        Conv(128, 64, Window.square(3, 2), residual="same"),
+        direct(vectors=1, tiles=3, panels=2, depth=64),
+    ),
+    "uneven window": (Conv(16, 16, Window((2, 5), (1, 3), (2, 0), (3, 1))), direct()),
+    "groups of 4": (Conv(64, 64, SAME, groups=16), direct()),
+    "groups across panels": (Conv(30, 42, SAME, groups=6), direct()),
+    "dense": (Conv(80, 64, Window((7, 7)), fixed_size=(7, 7)), direct()),
+    **{f"winograd {m}": (Conv(24, 32, SAME, 1, "relu", "same"), in_patches(m)) for m in winograd.PATCH_SIZES},
+    **{f"winograd {m}, compact": (Conv(24, 40, SAME), in_patches(m, compact=True)) for m in winograd.PATCH_SIZES},
+    "winograd over RoIs": (Conv(32, 16, SAME, fixed_size=(14, 14)), in_patches(5, 4)),
 }
 
 
@@ -78,20 +86,26 @@ def check(op, knobs, target=HOST):
             assert np.isfinite(got).all()
 
 
-@pytest.mark.parametrize("name", CASES)
-def test_against_pytorch(name):
-    op, knobs = CASES[name]
-    check(op, knobs or direct_knobs(op, 10000, HOST))
-
-
-@pytest.mark.skipif("avx2" not in HOST.cpu_features, reason="needs an x86 CPU with AVX2")
-@pytest.mark.parametrize("name", ["x86-64-v2", "x86-64-v3"])
 @pytest.mark.parametrize(
-    "op", [Conv(64, 64, SAME), CASES["dense"][0], CASES["groups of 4"][0]], ids=["3x3", "dense", "groups"]
+    "lanes", [HOST.lanes, *(pytest.param(n, marks=pytest.mark.slow) for n in WIDTHS if n < HOST.lanes)]
 )
-def test_the_defaults_of_narrower_vectors(name, op):
-    target = targets.resolve(name)
-    check(op, llvm.default_knobs(op, 10000, target), target)
+@pytest.mark.parametrize("name", CASES)
+def test_against_pytorch(name, lanes):
+    op, knobs = CASES[name]
+    check(op, knobs(op, WIDTHS[lanes]), WIDTHS[lanes])
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_the_cases_fit_the_widest_vectors_too(name):
+    op, knobs = CASES[name]
+    target = targets.resolve("x86-64-v4")
+    assert llvm.build(op, knobs(op, target), target).flops_per_row > 0
+
+
+@pytest.mark.parametrize("lanes", WIDTHS)
+def test_the_default_for_a_3x3_layer(lanes):
+    op = Conv(64, 64, SAME)
+    check(op, llvm.default_knobs(op, 10000, WIDTHS[lanes]), WIDTHS[lanes])
 
 
 def test_knobs_that_do_not_fit_are_refused():
