@@ -86,9 +86,7 @@ def check(op, knobs, target=HOST):
             assert np.isfinite(got).all()
 
 
-@pytest.mark.parametrize(
-    "lanes", [HOST.lanes, *(pytest.param(n, marks=pytest.mark.slow) for n in WIDTHS if n < HOST.lanes)]
-)
+@pytest.mark.parametrize("lanes", WIDTHS)
 @pytest.mark.parametrize("name", CASES)
 def test_against_pytorch(name, lanes):
     op, knobs = CASES[name]
