@@ -1,11 +1,14 @@
+import dataclasses
 import json
 import pickle
 import tracemalloc
 
 import numpy as np
 import pytest
+import shapely
 import torch
 from pycocotools import mask as rle
+from scipy import ndimage
 from scripted_engine import pack
 
 from tvm_mrcnn.errors import InputError
@@ -101,6 +104,66 @@ def test_polygons_fill_to_the_mask_again():
         np.testing.assert_array_equal(filled, mask)
 
 
+@pytest.mark.parametrize("density", [0.3, 0.6, 0.75, 0.95])
+def test_polygons_are_valid_and_hold_the_pixels_of_the_mask(density):
+    rng = np.random.default_rng(1)
+    found = detections((40, 30_050), [(30_000, 3, rng.random((30, 41)) < density) for _ in range(5)])
+    y, x = np.mgrid[3:33, 30_000:30_041] + 0.5
+    for mask, slit, parts in zip(found.box_masks, found.to_polygons(), found.to_polygons(holes=True), strict=True):
+        real = shapely.MultiPolygon([(outer, holes) for outer, *holes in parts])
+        for shape in (real, shapely.MultiPolygon([(outline, []) for outline in slit])):
+            assert shape.is_valid and len(shape.geoms) == len(parts)
+            np.testing.assert_array_equal(shapely.contains_xy(shape, x, y), mask.mask)
+        filled = rle.merge(rle.frPyObjects([(outline - (30_000, 3)).ravel().tolist() for outline in slit], 30, 41))
+        np.testing.assert_array_equal(rle.decode(filled), mask.mask)
+    for tolerance in (0.6, 2, 50):
+        for slit, parts in zip(*(found.to_polygons(holes=h, tolerance=tolerance) for h in (False, True)), strict=True):
+            assert shapely.MultiPolygon([(outer, holes) for outer, *holes in parts]).is_valid
+            assert shapely.MultiPolygon([(outline, []) for outline in slit]).is_valid
+
+
+def test_simplified_polygons_stay_within_the_tolerance():
+    distance = np.hypot(*np.mgrid[-60:60, -60:60])
+    found = detections((130, 130), [(5, 5, (distance < 55) & (distance > 20))])
+    ([exact],), ([simple],) = found.to_polygons(holes=True), found.to_polygons(holes=True, tolerance=1)
+    for ring, fewer in zip(exact, simple, strict=True):
+        assert len(fewer) < len(ring) / 3
+        assert shapely.LinearRing(ring).hausdorff_distance(shapely.LinearRing(fewer)) <= 1.5
+    assert len(simple) == 2
+    with pytest.raises(InputError, match="tolerance"):
+        found.to_polygons(tolerance=-1)
+
+
+def test_areas_and_centroids(found):
+    assert found.area.tolist() == [row["area"] for row in found.to_coco()] == [45, 420, 0]
+    wanted = [np.add(ndimage.center_of_mass(mask)[::-1], 0.5) for mask in found.mask[:2]]
+    np.testing.assert_allclose(found.centroid, [*wanted, (5, 5)])
+    boxes = dataclasses.replace(found, box_masks=None)
+    assert boxes.area.tolist() == [99, 420, 0] and boxes.centroid[0].tolist() == [8.5, 6.5]
+    assert (found[:0].area.shape, found[:0].centroid.shape) == ((0,), (0, 2))
+    assert [row["class_name"] for row in found.to_coco()] == ["cat", "dog", "cat"]
+
+
+def test_label_image_gives_shared_pixels_to_the_better_detection():
+    found = detections((23, 37), random_masks((23, 37), 6))
+    np.testing.assert_array_equal(found.to_label_image(), np.where(found.mask.any(0), found.mask.argmax(0) + 1, 0))
+    assert found[np.zeros(0xFFFF + 1, int)].to_label_image().dtype == np.uint32
+    with pytest.raises(InputError, match="no mask head"):
+        dataclasses.replace(found, box_masks=None).to_label_image()
+
+
+def test_keypoints(found):
+    points = np.array([[[8, 24, 0.5], [9, 3, 7]]] * 3, np.float32) + np.arange(3, dtype=np.float32)[:, None, None]
+    posed = dataclasses.replace(found, box_masks=None, keypoints=points)
+    assert posed[1].to_coco()[0]["keypoints"] == [9, 25, 1.5, 10, 4, 8]
+    result = posed[0].to_torchvision()
+    assert result["keypoints"].tolist() == [[[8, 24, 1], [9, 3, 1]]]
+    assert result["keypoints_scores"].tolist() == [[0.5, 7]]
+    assert posed[0].draw(np.zeros((30, 41), np.uint8)).getpixel((8, 24)) == drawing.colour(0)
+    with pytest.raises(InputError, match="keypoints"):
+        dataclasses.replace(found, keypoints=points[:2])
+
+
 def test_torchvision_takes_the_dict(found):
     from torchvision.ops import masks_to_boxes
 
@@ -115,7 +178,10 @@ def test_supervision(found):
     converted = found.to_supervision()
     assert converted.area.tolist() == [45, 420, 0]
     assert converted["class_name"].tolist() == ["cat", "dog", "cat"]
-    assert len(found[:0].to_supervision()) == 0
+    assert len(found[:0].to_supervision()) == len(found[:0].to_supervision(compact=True)) == 0
+    np.testing.assert_array_equal(found.to_supervision(compact=True).mask.to_dense(), found.mask)
+    huge = dataclasses.replace(found, picture_shape=(30_000, 30_000))
+    assert huge.to_supervision().area.tolist() == [45, 420, 0] and "mask" not in vars(huge)
 
 
 def test_drawing_tints_the_mask_and_nothing_far_from_it():

@@ -27,7 +27,13 @@ def colour(index: int) -> Colour:
     return round(255 * red), round(255 * green), round(255 * blue)
 
 
-def draw(pixels: np.ndarray, xyxy: np.ndarray, labels: Sequence[str], masks: Sequence[BoxMask] | None) -> Image.Image:
+def draw(
+    pixels: np.ndarray,
+    xyxy: np.ndarray,
+    labels: Sequence[str],
+    masks: Sequence[BoxMask] | None,
+    keypoints: np.ndarray | None,
+) -> Image.Image:
     """Earlier detections are drawn over later ones, and labels over everything."""
     image = Image.fromarray(np.ascontiguousarray(pixels))
     for index, mask in reversed(list(enumerate(masks or ()))):
@@ -37,6 +43,9 @@ def draw(pixels: np.ndarray, xyxy: np.ndarray, labels: Sequence[str], masks: Seq
     boxes = [(min(x1, x2), min(y1, y2), max(x1, x2), max(y1, y2)) for x1, y1, x2, y2 in xyxy.tolist()]
     for index, box in reversed(list(enumerate(boxes))):
         pen.rectangle(box, outline=colour(index), width=max(1, round(scale / 350)))
+        for x, y, _ in () if keypoints is None else keypoints[index].tolist():
+            radius = max(2, scale / 200)
+            pen.ellipse((x - radius, y - radius, x + radius, y + radius), fill=colour(index), outline="white")
     _draw_labels(pen, image.size, boxes, labels, size=max(11, round(scale / 45)))
     return image
 
