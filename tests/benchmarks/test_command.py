@@ -75,7 +75,7 @@ def test_scaling(run, artifact, picture, tmp_path):
     ("options", "message"),
     [
         (["{artifact}/absent"], "is not a folder"),
-        (["{artifact}", "{artifact}/manifest.json"], "not a picture"),
+        (["{artifact}", "{artifact}/manifest.json"], "not an image"),
         (["{artifact}", "--json", "{artifact}/manifest.json"], "would overwrite"),
         (["{artifact}", "--scaling", "--peers"], "one after the other"),
         (["{artifact}", "--avx2"], "Add --peers"),

@@ -1,4 +1,5 @@
 import dataclasses
+import io
 import json
 import pickle
 import tracemalloc
@@ -7,12 +8,14 @@ import numpy as np
 import pytest
 import shapely
 import torch
+from PIL import Image
 from pycocotools import mask as rle
 from scipy import ndimage
 from scripted_engine import pack
 
 from tvm_mrcnn.errors import InputError
 from tvm_mrcnn.runtime import BoxMask, Detections, drawing
+from tvm_mrcnn.runtime.pictures import Reading
 
 
 def detections(shape, placed, **options):
@@ -204,6 +207,28 @@ def test_drawing_copes_with_odd_masks_and_names():
     )
     assert renamed.draw(np.zeros((1, 1), np.uint8)).size == (1, 1)
     assert len({drawing.colour(index) for index in range(100)}) == 100
+
+
+def test_a_huge_image_is_drawn_reduced(monkeypatch):
+    image = np.random.default_rng(0).integers(0, 256, (1100, 902, 3), np.uint8)
+    found = detections((1100, 902), [(301, 602, np.ones((300, 300), bool))])
+    monkeypatch.setattr(drawing, "MAX_DRAWN_PIXELS", 120_000)
+    changed = (np.asarray(found.draw(image)) != np.asarray(Image.fromarray(image).reduce(3))).any(axis=2)
+    assert changed[201:300, 101:200].all() and not changed[302:].any() and not changed[:180].any()
+    assert not changed[:, :100].any() and not changed[201:, 202:].any()
+
+
+def test_drawing_reads_the_image_as_the_model_did():
+    ramp = np.arange(256, dtype=np.uint8).reshape(8, 32)
+    nothing = detections((8, 32), [])
+    windowed = dataclasses.replace(nothing, reading=Reading(pixel_window=(0, 2550)))
+    np.testing.assert_array_equal(np.asarray(windowed.draw(ramp * np.uint16(10)))[..., 1], ramp)
+    np.testing.assert_array_equal(np.asarray(nothing.draw(np.dstack([ramp / 1000] * 6)))[..., 1], ramp)
+    exif, file = Image.Exif(), io.BytesIO()
+    exif[0x0112] = 3
+    Image.fromarray(ramp).save(file, "PNG", exif=exif)
+    as_stored = dataclasses.replace(nothing, reading=Reading(exif_orientation=False))
+    np.testing.assert_array_equal(np.asarray(as_stored.draw(file.getvalue()))[..., 1], ramp)
 
 
 def test_100_masks_on_a_large_photo_stay_box_sized():

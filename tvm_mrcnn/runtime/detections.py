@@ -12,7 +12,7 @@ from PIL import Image
 from tvm_mrcnn.errors import Error, InputError
 from tvm_mrcnn.runtime import drawing, masks
 from tvm_mrcnn.runtime.masks import BoxMask
-from tvm_mrcnn.runtime.pictures import Picture, as_array, read_picture
+from tvm_mrcnn.runtime.pictures import Picture, Reading, as_array
 from tvm_mrcnn.system.optional import require
 
 _DENSE_BYTES = 2 * 10**9
@@ -30,6 +30,7 @@ class Detections:
     box_masks: tuple[BoxMask, ...] | None = None  # None without a mask head, or with masks turned off
     inclusive_boxes: bool = False  # x2 and y2 name the last pixel inside, as in the source framework
     keypoints: np.ndarray | None = None  # float32 (n, k, 3): x, y and score
+    reading: Reading = dataclasses.field(default_factory=Reading)  # how the image was read, which `draw` repeats
 
     def __post_init__(self) -> None:
         n = len(self.xyxy)
@@ -193,12 +194,12 @@ class Detections:
             raise InputError(f"supervision refuses these masks ({error}). Use box_masks or to_polygons().") from None
 
     def draw(self, picture: Picture, *, bgr: bool = False) -> Image.Image:
-        """A copy of the picture with masks, boxes and labels, in RGB. A notebook shows it."""
-        pixels = read_picture(picture, bgr=bgr)
-        if pixels.shape[:2] != self.picture_shape:
-            raise InputError(
-                f"These detections belong to a picture of shape {self.picture_shape}, not {pixels.shape[:2]}. "
-                "Draw on the picture that the model saw."
-            )
-        labels = [f"{name} {score:.2f}" for name, score in zip(self.class_name, self.confidence, strict=True)]
-        return drawing.draw(pixels, self.xyxy, labels, self.box_masks, self.keypoints)
+        """An RGB copy of the image with masks, boxes and labels, reduced if it is huge. A notebook shows it."""
+        with dataclasses.replace(self.reading, bgr=bgr).open(picture, shown=True) as raster:
+            if raster.shape != tuple(self.picture_shape):
+                raise InputError(
+                    f"These detections belong to an image of shape {self.picture_shape}, not {raster.shape}. "
+                    "Draw on the image that the model saw."
+                )
+            labels = [f"{name} {score:.2f}" for name, score in zip(self.class_name, self.confidence, strict=True)]
+            return drawing.draw(raster, self.xyxy, labels, self.box_masks, self.keypoints)
