@@ -1,21 +1,21 @@
-"""Reads a text file as editors on any system save it."""
+"""Reads a text file: UTF-8, or UTF-16 with a byte order mark."""
 
 import codecs
 from pathlib import Path
 
-# UTF-32's little-endian mark starts with UTF-16's, so it comes first.
-_MARKS = {
-    codecs.BOM_UTF32_LE: "utf-32",
-    codecs.BOM_UTF32_BE: "utf-32",
-    codecs.BOM_UTF16_LE: "utf-16",
-    codecs.BOM_UTF16_BE: "utf-16",
-}
+from tvm_mrcnn.errors import Error
 
 
-def read_text(path: Path, errors: str = "strict") -> str:
-    """UTF-8, or the UTF-16 or UTF-32 that the file's start shows, with every line ending as \\n."""
+def read_text(path: Path, error_type: type[Error], what: str) -> str:
+    """With every line ending as \\n. `what` names the content in errors."""
     content = path.read_bytes()
-    encoding = next((name for mark, name in _MARKS.items() if content.startswith(mark)), "utf-8-sig")
-    if encoding == "utf-8-sig" and b"\0" in content:  # UTF-16 without a mark: ASCII's high bytes are 0
-        encoding = "utf-16-le" if content[1::2].count(0) >= content[::2].count(0) else "utf-16-be"
-    return content.decode(encoding, errors).replace("\r\n", "\n").replace("\r", "\n")
+    encoding = "utf-16" if content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig"
+    problem, advice = f"{path} is neither UTF-8 nor UTF-16 with a byte order mark", f"Save {what} as UTF-8."
+    try:
+        text = content.decode(encoding)
+    except UnicodeDecodeError as error:
+        line = error.object.count(b"\n", 0, error.start) + 1
+        raise error_type(f"{problem}: line {line} has the byte {error.object[error.start]:#04x}. {advice}") from error
+    if "\0" in text:
+        raise error_type(f"{problem}: it holds NUL bytes. {advice}")
+    return text.replace("\r\n", "\n").replace("\r", "\n")

@@ -1,15 +1,18 @@
 """Works out Python expressions over plain data, by walking their syntax. Nothing is compiled, imported or run."""
 
 import ast
+import functools
 import math
 import operator
 from collections.abc import Callable, Iterator, Sized
 from typing import Any
 
+from tvm_mrcnn.checkpoints.configs.sources import Budget
 from tvm_mrcnn.checkpoints.configs.values import MORE_KEYS, Unreadable, unreadable_in
 from tvm_mrcnn.errors import CheckpointError
 
-_MOST_STEPS = 1_000_000
+_DEEPEST = 64  # dicts and lists within each other
+_MOST_BITS = 256  # of a whole number
 _MOST_ITEMS = 100_000  # in a list or a string
 _OPERATORS: dict[type, Callable[..., Any]] = {
     **{ast.Add: operator.add, ast.Sub: operator.sub, ast.Mult: operator.mul, ast.Div: operator.truediv},
@@ -20,8 +23,9 @@ _OPERATORS: dict[type, Callable[..., Any]] = {
 }
 _UNARY: dict[type, Callable[..., Any]] = {ast.USub: operator.neg, ast.UAdd: operator.pos, ast.Not: operator.not_}
 _FUNCTIONS: dict[str, Callable[..., Any]] = {
-    **{function.__name__: function for function in (abs, bool, float, int, len, max, min, round, str, sum)},
+    **{function.__name__: function for function in (abs, bool, float, int, len, max, min, str)},
     **{"list": list, "tuple": tuple, "sorted": sorted},
+    "round": lambda number, ndigits=None: round(number, ndigits and max(ndigits, -_MOST_BITS)),
     "range": lambda *limits: list(_short(range(*limits))),
     "zip": lambda *lists: list(zip(*lists, strict=False)),
     "enumerate": lambda *args: list(enumerate(*args)),
@@ -60,18 +64,48 @@ def _short(items: Any) -> Any:
     return items
 
 
+def dotted(node: ast.expr) -> str:
+    """`a` or `a.b` as text, and any other expression as none."""
+    if isinstance(node, ast.Attribute) and isinstance(node.value, ast.Name):
+        return f"{node.value.id}.{node.attr}"
+    return node.id if isinstance(node, ast.Name) else ""
+
+
 class Evaluator:
-    """Gives each expression a plain value or an Unreadable."""
+    """Gives each expression a plain value or an Unreadable.
 
-    def __init__(self, label: str) -> None:
-        self.label = label
+    No file can exhaust time or memory: whatever makes or goes through a value first pays for its size in steps.
+    """
+
+    def __init__(self, label: str, budget: Budget) -> None:
+        self.label, self.step = label, budget.spend
         self.names: dict[str, Any] = {}
-        self._steps = 0
 
-    def step(self) -> None:
-        self._steps += 1
-        if self._steps > _MOST_STEPS:
-            raise CheckpointError(f"{self.label} computes too much to be read as data. Spell its values out.")
+    def too_deep(self) -> CheckpointError:
+        return CheckpointError(
+            f"The values in {self.label} are nested over {_DEEPEST} deep, or contain themselves. "
+            "Pass a config that spells them out with --config."
+        )
+
+    def check_depth(self, depth: int) -> None:
+        if depth > _DEEPEST:
+            raise self.too_deep()
+
+    def sized(self, value: Any) -> Any:
+        """Pays for the value itself, but not for what is nested in it."""
+        if isinstance(value, Sized):
+            self.step(len(value) // (16 if isinstance(value, str | bytes) else 1))
+        elif isinstance(value, int) and value.bit_length() > _MOST_BITS:
+            raise NotData
+        return value
+
+    def weighed(self, value: Any, depth: int = 0) -> Any:
+        """Pays for all that is nested in a value, as often as it is there."""
+        if isinstance(self.sized(value), dict | list | tuple):
+            self.check_depth(depth)
+            for item in (*value, *value.values()) if isinstance(value, dict) else value:
+                self.weighed(item, depth + 1)
+        return value
 
     def unknown(self, node: ast.AST, imported: str = "") -> Unreadable:
         return Unreadable(f"line {getattr(node, 'lineno', 1)} of {self.label}", imported)
@@ -79,7 +113,7 @@ class Evaluator:
     def value(self, node: ast.expr) -> Any:
         self.step()
         try:
-            return self._value(node)
+            return self.evaluate(node)
         except FAILURES:
             if isinstance(node, ast.Call):  # it may change what it is handed
                 for part in (getattr(node.func, "value", node.func), *node.args, *(k.value for k in node.keywords)):
@@ -94,7 +128,7 @@ class Evaluator:
         return value
 
     def whole(self, node: ast.expr) -> Any:
-        value = self.value(node)
+        value = self.weighed(self.value(node))
         if unreadable_in(value):
             raise NotData
         return value
@@ -104,14 +138,18 @@ class Evaluator:
         if isinstance(node, ast.Name | ast.Attribute | ast.Subscript):
             self._forget(self.value(node), self.unknown(node))
 
-    def copied(self, value: Any, kind: type[dict] | None = None) -> Any:
+    def copied(self, value: Any, kind: type[dict] | None = None, depth: int = 0) -> Any:
         """A copy in which no two places share a dict or a list."""
-        self.step()
+        self.step(1 + len(value) // 16 if isinstance(value, str | bytes) else 1)
+        self.check_depth(depth)
         if isinstance(value, dict):
-            return (kind or type(value))({key: self.copied(item, kind) for key, item in value.items()})
-        return type(value)(self.copied(item, kind) for item in value) if isinstance(value, list | tuple) else value
+            return (kind or type(value))({key: self.copied(item, kind, depth + 1) for key, item in value.items()})
+        if isinstance(value, list | tuple):
+            return type(value)(self.copied(item, kind, depth + 1) for item in value)
+        return value
 
     def assign(self, target: ast.expr, value: Any) -> None:
+        self.step()
         if isinstance(target, ast.Name):
             self.names[target.id] = value
         elif isinstance(target, ast.Tuple | ast.List):
@@ -119,8 +157,12 @@ class Evaluator:
             for part, item in zip(target.elts, values, strict=True):
                 self.assign(part, item)
         else:
-            container, key = self.place(target)
-            container[key] = value
+            self.store(*self.place(target), value)
+
+    def store(self, container: Any, key: Any, value: Any) -> None:
+        container[key] = value
+        if isinstance(key, slice):
+            self.sized(container)
 
     def place(self, node: ast.expr) -> tuple[Any, Any]:
         """The container and the key that `a.b` or `a[b]` stands for."""
@@ -129,10 +171,9 @@ class Evaluator:
         return self.known(node.value), node.attr if isinstance(node, ast.Attribute) else self.whole(node.slice)
 
     def operate(self, op: ast.AST, left: Any, right: Any) -> Any:
-        # Results stay small, so that no file can exhaust time or memory.
         if isinstance(op, ast.Pow) and (abs(right) > 64 or abs(left) > 2**64):
             raise NotData
-        if isinstance(op, ast.Mod) and isinstance(left, str):
+        if isinstance(op, ast.Mod) and isinstance(left, str | bytes):
             raise NotData
         if isinstance(op, ast.Mult):
             repeats = isinstance(left, Sized) or isinstance(right, Sized)
@@ -140,12 +181,12 @@ class Evaluator:
             if size > (_MOST_ITEMS if repeats else 2**128):
                 raise NotData
         result = _OPERATORS[type(op)](left, right)
-        return _short(result) if isinstance(result, Sized) else result
+        return self.sized(_short(result) if isinstance(result, Sized) else result)
 
-    def _value(self, node: ast.expr) -> Any:
+    def evaluate(self, node: ast.expr) -> Any:
         match node:
             case ast.Constant():
-                return node.value
+                return self.sized(node.value)
             case ast.Name():
                 return self.names[node.id]
             case ast.List() | ast.Tuple():
@@ -157,7 +198,7 @@ class Evaluator:
                 return self.copied(self.value(inherited))
             case ast.Attribute() | ast.Subscript():
                 container, key = self.place(node)
-                return container[key]
+                return self.sized(container[key]) if isinstance(key, slice) else container[key]
             case ast.Slice():
                 return slice(*(part and self.whole(part) for part in (node.lower, node.upper, node.step)))
             case ast.UnaryOp():
@@ -180,13 +221,14 @@ class Evaluator:
             case ast.ListComp() | ast.GeneratorExp():
                 return self._comprehension(node)
             case ast.Call():
-                return self._call(node)
+                args = self._items(node.args)
+                return self.call(node.func, args, self._dict((k.arg, k.value) for k in node.keywords))
         raise NotData
 
     def _items(self, nodes: list[ast.expr]) -> list[Any]:
         items: list[Any] = []
         for node in nodes:
-            items += self.known(node.value) if isinstance(node, ast.Starred) else [self.value(node)]
+            items += self.sized(self.known(node.value)) if isinstance(node, ast.Starred) else [self.value(node)]
         return _short(items)
 
     def _dict(self, entries: Any) -> dict[Any, Any]:
@@ -195,7 +237,9 @@ class Evaluator:
         for key, node in entries:
             value = self.value(node)
             more = {key: value} if key is not None else {MORE_KEYS: value} if isinstance(value, Unreadable) else value
-            result = dict(more) if MORE_KEYS in more else result | more
+            if MORE_KEYS in self.sized(more):
+                result.clear()
+            result |= more if isinstance(more, dict) else self.weighed(more)
         return result
 
     def _comprehension(self, node: ast.ListComp | ast.GeneratorExp) -> list[Any]:
@@ -209,36 +253,43 @@ class Evaluator:
                 if all(map(self.whole, loops[0].ifs)):
                     yield from items(loops[1:])
 
-        outer, self.names = self.names, dict(self.names)
+        outer, self.names = self.names, dict(self.sized(self.names))
         try:
             return list(items(node.generators))
         finally:
             self.names = outer
 
-    def _call(self, node: ast.Call) -> Any:
-        name = ast.unparse(node.func)
-        args = self._items(node.args)
-        keywords = self._dict((keyword.arg, keyword.value) for keyword in node.keywords)
+    def call(self, function: ast.expr, args: list[Any], keywords: dict[str, Any]) -> Any:
+        name = dotted(function)
         if name in ("deepcopy", "copy.deepcopy"):
             return self.copied(args[0])
-        if name in ("dict", "print", *_FUNCTIONS) and name in self.names:
+        if name in ("dict", "print", "sum", *_FUNCTIONS) and name in self.names:
             raise NotData
         if name == "dict":
-            return dict(*args) | keywords
+            return dict(*self.weighed(args)) | keywords
         if name == "print":
             return None
-        if name in _FUNCTIONS:
-            return unreadable_in([args, keywords]) or _FUNCTIONS[name](*args, **keywords)
-        if isinstance(node.func, ast.Attribute):
-            return self._method(self.known(node.func.value), node.func.attr, args, keywords)
+        if name == "sum" or name in _FUNCTIONS:
+            compute = _FUNCTIONS.get(name, self._sum)
+            return unreadable_in(self.weighed([args, keywords])) or self.sized(compute(*args, **keywords))
+        if isinstance(function, ast.Attribute):
+            return self._method(self.known(function.value), function.attr, self.weighed(args), keywords)
         raise NotData
 
+    def _sum(self, items: Any, start: Any = 0) -> Any:
+        return functools.reduce(functools.partial(self.operate, ast.Add()), items, start)
+
     def _method(self, owner: Any, name: str, args: list[Any], keywords: dict[str, Any]) -> Any:
+        self.step(len(owner) // 16)
         if isinstance(owner, dict) and name in ("update", "merge"):
             changes = dict(*args) | keywords
             if MORE_KEYS in changes:
                 raise NotData
-            return owner.update(merged(owner, changes) if isinstance(owner, Inherited) else changes)
+            if isinstance(owner, Inherited):
+                changes = merged(self.weighed(owner), self.weighed(changes))
+            for key, value in changes.items():
+                self.store(owner, key, value)
+            return None
         for kind, methods in _METHODS.items():
             if isinstance(owner, kind) and name in methods and not (kind is dict and MORE_KEYS in owner):
                 result = getattr(kind, name)(owner, *args)

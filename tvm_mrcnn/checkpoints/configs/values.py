@@ -1,11 +1,10 @@
 """A config's values, among them those that only running its code would tell."""
 
-from collections.abc import Iterator, Mapping, Sequence
+import copy
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
-from tvm_mrcnn.checkpoints.text import read_text
 from tvm_mrcnn.errors import CheckpointError
 
 
@@ -19,6 +18,8 @@ class Unreadable:
 
 # In a dict, this key says that it may have more keys than those known. Its value is an Unreadable.
 MORE_KEYS = "**"
+# In a LazyConfig, these keys hold the callable that a dict is for, and whether more arguments are to come.
+TARGET, PARTIAL = "_target_", "_partial_"
 
 
 class UnreadableError(CheckpointError):
@@ -32,20 +33,6 @@ def unreadable_in(value: Any) -> Unreadable | None:
     return next(filter(None, map(unreadable_in, parts)), None)
 
 
-def config_text(path: Path, chain: tuple[Path, ...]) -> str:
-    """The text of a config, which the files in `chain` inherit from, the last of them directly."""
-    if path.resolve() in [earlier.resolve() for earlier in chain]:
-        raise CheckpointError(f"The config {path} inherits from itself, through {chain[-1]}.")
-    if not path.is_file():
-        if chain:
-            raise CheckpointError(
-                f"The base config {path}, which {chain[-1]} names, is missing. Put it there, or give the whole config "
-                "that the framework wrote beside its checkpoints."
-            )
-        raise CheckpointError(f"The config {path} {'is a folder' if path.is_dir() else 'does not exist'}.")
-    return read_text(path, errors="replace")  # a comment in a local code page does no harm
-
-
 class Section:
     """A dict in a config. Keys can be dotted paths, and errors give the whole path."""
 
@@ -54,6 +41,11 @@ class Section:
 
     def __bool__(self) -> bool:
         return bool(self._values)
+
+    def rewritten(self, change: Callable[[dict[Any, Any]], None]) -> "Section":
+        """A copy whose values `change` has altered."""
+        change(values := copy.deepcopy(dict(self._values)))
+        return Section(values, self.file, self._path)
 
     def name(self, key: str) -> str:
         return f"{self._path}.{key}".strip(".")
@@ -133,7 +125,7 @@ class Section:
         return Section(value or {}, self.file, self.name(key))
 
     def _need(self, key: str, unknown: Unreadable | None) -> None:
-        if unknown:
+        if isinstance(unknown, Unreadable):
             raise UnreadableError(
                 f"{self.name(key) or 'The config'} depends on code ({unknown.where}), and configs are never run. "
                 "Pass a config that spells the value out with --config."
