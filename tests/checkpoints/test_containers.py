@@ -3,6 +3,7 @@
 import argparse
 import os
 import pickle
+import re
 import struct
 import subprocess
 import sys
@@ -17,6 +18,7 @@ import torch
 from checkpoints.samples import assert_same_weights, torchvision_state
 
 from tvm_mrcnn import checkpoints
+from tvm_mrcnn.checkpoints.formats.state import find_checkpoint
 from tvm_mrcnn.errors import CheckpointError
 
 STATE = torchvision_state(depth=18)
@@ -44,6 +46,10 @@ SAVERS = {
     "zip": torch.save,
     "legacy": save_legacy,
     "safetensors": safetensors.torch.save_file,
+    "pickled tensors": lambda content, path: path.write_bytes(pickle.dumps(content)),
+    "pickled tensors, protocol 2": lambda content, path: path.write_bytes(pickle.dumps(content, 2)),
+    "tuple": lambda content, path: torch.save((content, {"state": {0: {"step": torch.ones(1)}}}, 3), path),
+    "list": lambda content, path: path.write_bytes(pickle.dumps([3, {"model": STATE}], 1)),
     **{f"pickle{protocol}": save_pickle(protocol) for protocol in range(6)},
 }
 
@@ -199,9 +205,48 @@ def test_two_models_are_not_chosen_between(load):
         load(prefixed("student.") | prefixed("teacher.", OTHER))
 
 
-def test_a_layer_beside_the_prefix_is_not_skipped(load):
-    with pytest.raises(CheckpointError, match=r"Surplus keys: adapter\.weight"):
-        load(prefixed("model.") | {"adapter.weight": np.ones(3)})
+@pytest.mark.parametrize(
+    ("content", "key"),
+    [
+        ({"model": OTHER, "best_model": STATE}, "best_model"),
+        ({"model": prefixed("net."), "model_ema": OTHER}, "model"),
+        ({"state_dict": prefixed("student.", OTHER) | prefixed("teacher.")}, "teacher"),
+        ((OTHER, STATE), "1"),
+    ],
+)
+def test_a_key_chooses_the_set(content, key):
+    assert_same_weights(find_checkpoint(content, "it", key).state, STATE)
+    with pytest.raises(CheckpointError, match=r"names no single model in it\. It has"):
+        find_checkpoint(content, "it", "absent")
+
+
+BACKBONE = {key: array for key, array in STATE.items() if key.startswith("backbone.")}
+ONE = np.ones(1)
+
+
+@pytest.mark.parametrize(
+    ("content", "said"),
+    [
+        (STATE | {"criterion.weight": ONE}, "criterion.weight"),
+        (prefixed("model.") | {"loss_fn.pos_weight": ONE}, "loss_fn.pos_weight"),
+        (STATE | {"total_ops": ONE, "rpn.head.total_params": ONE}, "rpn.head.total_params, total_ops"),
+        (prefixed("model.") | BACKBONE, "backbone.body.bn1.bias"),
+        (prefixed("model.") | prefixed("features.", BACKBONE), "features.backbone.body.bn1.bias"),
+        (STATE | prefixed("features.", BACKBONE), "features.backbone.body.bn1.bias"),
+    ],
+)
+def test_what_detecting_does_not_use_is_left_out(content, said):
+    found = find_checkpoint(content, "it")
+    assert_same_weights(found.state, STATE)
+    assert said in " ".join(found.notes)
+    assert not found.warnings
+
+
+def test_other_weights_are_a_doubt_outside_the_detector_and_an_error_inside(load):
+    assert "adapter.weight" in find_checkpoint(prefixed("model.") | {"adapter.weight": ONE}, "it").warnings[0]
+    for content in (STATE | {"adapter.weight": ONE}, prefixed("model.", STATE | {"rpn.criterion.weight": ONE})):
+        with pytest.raises(CheckpointError, match=r"Surplus keys: (adapter|rpn\.criterion)\.weight"):
+            load(content)
 
 
 @pytest.mark.parametrize("kind", ["zip", "legacy", "safetensors", "pickle4"])
@@ -241,10 +286,21 @@ def test_foreign_file(content, message, path):
         checkpoints.load(path)
 
 
-def test_whole_pickled_model(path):
-    torch.save(torch.nn.Sequential(torch.nn.Linear(2, 2)), path)
-    with pytest.raises(CheckpointError, match=r"model\.state_dict\(\)"):
+@pytest.mark.parametrize("wrap", [lambda model: model, lambda model: {"net": model}, lambda model: (3, model)])
+def test_the_advice_for_a_whole_pickled_model_works(wrap, path):
+    torch.save(wrap(torch.nn.Sequential(torch.nn.Linear(2, 2))), path)
+    with pytest.raises(CheckpointError, match="whole pickled model") as caught:
         checkpoints.load(path)
+    names = {"torch": torch, "FILE": path, "tvm_mrcnn": types.SimpleNamespace(compile_model=(compiled := []).append)}
+    exec(re.search(r"model = .*eval\(\)\)", str(caught.value))[0], names)
+    assert isinstance(compiled[0], torch.nn.Sequential)
+    assert not compiled[0].training
+
+
+@pytest.mark.parametrize("kind", ["zip", "safetensors"])
+def test_a_path_that_is_not_utf8(kind, path):
+    SAVERS[kind](tensors(), path)
+    assert_same_weights(checkpoints.load(path.rename(path.with_name(os.fsdecode(b"caf\xe9")))).weights, EXPECTED)
 
 
 def test_no_file(path):

@@ -1,7 +1,7 @@
 """The file formats that hold weights, told apart by their content."""
 
 import functools
-import os
+import json
 import zipfile
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -12,10 +12,9 @@ from typing import IO, Any
 import numpy as np
 import safetensors
 
-from tvm_mrcnn.checkpoints.formats.pickles import Storage, decoded, element_type, unpickle
+from tvm_mrcnn.checkpoints.formats.pickles import LEGACY_MAGIC, Storage, decoded, element_type, read_legacy, unpickle
 from tvm_mrcnn.errors import CheckpointError, Error
 
-_LEGACY_MAGIC = 0x1950A86A20F9469CFC6C
 _SAFETENSORS_TYPES = {
     **{"F64": "float64", "F32": "float32", "F16": "float16", "BF16": "bfloat16", "BOOL": "bool"},
     **{"I64": "int64", "I32": "int32", "I16": "int16", "I8": "int8", "U8": "uint8"},
@@ -49,9 +48,15 @@ def opened(path: Path) -> Iterator[Container]:
             raise
         except Exception as error:  # a damaged pickle can raise nearly anything
             raise CheckpointError(
-                f"{path} is cut off, damaged or not a checkpoint ({str(error) or type(error).__name__}). "
+                f"{path} is cut off, damaged or not a checkpoint ({_cause(error)}). "
                 f"Copy or download it again. {_FORMATS}"
             ) from error
+
+
+def _cause(error: Exception) -> str:
+    # An error's arguments can be the file's own objects, of any size.
+    text = str(error) if all(isinstance(part, str | int) for part in error.args) else ""
+    return text[:200] if text and not isinstance(error, KeyError) else type(error).__name__
 
 
 def _read(path: Path, file: IO[bytes]) -> Container:
@@ -60,14 +65,14 @@ def _read(path: Path, file: IO[bytes]) -> Container:
     if head.startswith(b"PK\x03\x04"):
         return Container(_read_zip(path, file))
     if head[4:9] == b"\0\0\0\0{":  # a 64-bit length, then JSON
-        return _read_safetensors(path)
+        return _read_safetensors(path, file.read())
     for start, problem in _LOOKALIKES.items():
         if head.lstrip().lower().startswith(start):
             raise CheckpointError(f"{path} {problem}.")
-    if not head.startswith((b"\x80", b"(", b"}", b"c", b"L")):  # how the pickle of a dict or of the magic starts
+    if not head.startswith((b"\x80", b"(", b"}", b"]", b"c", b"L")):  # the pickle of a container or of the magic
         raise CheckpointError(f"{path} is {'not a checkpoint' if head else 'empty'}. {_FORMATS}")
     first = unpickle(file)
-    return Container(_read_legacy(file) if isinstance(first, int) and first == _LEGACY_MAGIC else first)
+    return Container(read_legacy(file) if isinstance(first, int) and first == LEGACY_MAGIC else first)
 
 
 def _read_zip(path: Path, file: IO[bytes]) -> Any:
@@ -89,34 +94,11 @@ def _read_zip(path: Path, file: IO[bytes]) -> Any:
         return unpickle(pickled, lambda type_name, key: Storage(type_name, key, content))
 
 
-def _read_legacy(file: IO[bytes]) -> Any:
-    """torch.save before 1.6: pickles of a version, the system, the object and its storages' keys; then each storage."""
-    storages: dict[str, Storage] = {}
-    spans: dict[str, tuple[int, int]] = {}
-
-    @functools.lru_cache(maxsize=1)
-    def content(key: str) -> bytes:
-        start, size = spans[key]
-        file.seek(start)
-        return file.read(size)
-
-    unpickle(file), unpickle(file)
-    result = unpickle(file, lambda type_name, key: storages.setdefault(key, Storage(type_name, key, content)))
-    for key in unpickle(file):
-        size = int.from_bytes(file.read(8), "little") * element_type(storages[key].type_name).itemsize
-        spans[key] = file.tell(), size
-        file.seek(size, os.SEEK_CUR)
-    if file.tell() > os.fstat(file.fileno()).st_size:
-        raise EOFError("it ends within its tensors")
-    return result
-
-
-def _read_safetensors(path: Path) -> Container:
-    with safetensors.safe_open(path, framework="numpy") as file:
-        metadata = file.metadata() or {}
+def _read_safetensors(path: Path, content: bytes) -> Container:
+    metadata = json.loads(content[8 : 8 + int.from_bytes(content[:8], "little")]).get("__metadata__") or {}
     arrays = {}
     # The library's NumPy reader has no bfloat16, so take the bytes.
-    for name, tensor in safetensors.deserialize(path.read_bytes()):
+    for name, tensor in safetensors.deserialize(content):
         if tensor["dtype"] not in _SAFETENSORS_TYPES:
             raise CheckpointError(f"{path} holds {name} as {tensor['dtype']}. Save it in float32, float16 or bfloat16.")
         type_name = _SAFETENSORS_TYPES[tensor["dtype"]]

@@ -1,12 +1,19 @@
 """Unpickling that imports and calls nothing: tensors and containers are rebuilt here, all else stays inert."""
 
+import functools
+import io
+import math
+import os
 import pickle
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import IO, Any
+from typing import IO, Any, ClassVar
 
 import numpy as np
 
+LEGACY_MAGIC = 0x1950A86A20F9469CFC6C
+_HEAVIEST_TUPLE = 5000  # items, with those of the tuples in it
+_MOST_REPEATED = 2**20  # elements in a tensor that is larger than its storage
 # PyTorch's storage classes and the dtypes that its newer files name.
 _TORCH_TYPES = {
     **{"FloatStorage": "float32", "DoubleStorage": "float64", "HalfStorage": "float16", "BFloat16Storage": "bfloat16"},
@@ -84,10 +91,12 @@ class _Tensor(Stored):
     def read(self) -> np.ndarray:
         storage, offset, shape, strides = self.layout
         dtype = element_type(storage.type_name)
-        steps = [stride * dtype.itemsize for stride in strides]
+        steps = [int(stride) * dtype.itemsize for stride in strides]
         # This constructor checks the view against the size of the buffer, unless that is empty.
         content = storage.content(storage.key) or b"\0"
-        view = np.ndarray(shape, dtype, content, offset * dtype.itemsize, steps)
+        if math.prod(map(int, shape)) > max(len(content), _MOST_REPEATED):
+            raise pickle.UnpicklingError("a tensor is far larger than its storage")
+        view = np.ndarray(shape, dtype, content, int(offset) * dtype.itemsize, steps)
         return decoded(view, storage.type_name)
 
 
@@ -95,7 +104,7 @@ class _Dtype:
     """NumPy's own dtype trusts the state that it is given, so the file never gets hold of one."""
 
     def __init__(self, code: str, *unused: Any) -> None:
-        self.code = code
+        self.code = code[:16] if isinstance(code, str) else ""
         self.byte_order: Any = "="
 
     def __setstate__(self, state: tuple) -> None:
@@ -116,7 +125,7 @@ class _Array(Stored):
     def read(self) -> np.ndarray:
         shape, dtype, is_fortran, content = self.state[-4:]
         if dtype.code.startswith("O"):
-            return np.array(content, dtype=object)
+            return np.fromiter(content, dtype=object)
         return decoded(dtype.elements(content).reshape(shape, order="F" if is_fortran else "C"), dtype.code)
 
 
@@ -140,6 +149,13 @@ class _Ordered(dict):
         pass
 
 
+def _storage_from_bytes(content: bytes) -> Storage:
+    """How plain `pickle` holds a storage: as a whole file in torch.save's older format."""
+    file = io.BytesIO(content)
+    unpickle(file)
+    return read_legacy(file)
+
+
 _REBUILDERS: dict[str, Callable[..., Any]] = {
     "collections.OrderedDict": _Ordered,
     "torch._utils._rebuild_tensor": _Tensor,
@@ -149,6 +165,7 @@ _REBUILDERS: dict[str, Callable[..., Any]] = {
     "torch._utils._rebuild_device_tensor_from_numpy": lambda array, *unused: array,
     "torch._utils._rebuild_device_tensor_from_cpu_tensor": lambda tensor, *unused: tensor,
     "torch._tensor._rebuild_from_type_v2": lambda rebuild, kind, args, state: rebuild(*args),
+    "torch.storage._load_from_bytes": _storage_from_bytes,
     "numpy.dtype": _Dtype,
     "numpy.core.multiarray._reconstruct": _Array,
     "numpy.core.multiarray.scalar": _scalar,
@@ -157,10 +174,33 @@ _REBUILDERS: dict[str, Callable[..., Any]] = {
 }
 
 
-class _Unpickler(pickle.Unpickler):
+class _Unpickler(pickle._Unpickler):
+    """On the unpickler written in Python: the other lets a few bytes ask for gigabytes, or overflow its stack."""
+
+    stack: list[Any]
+    read: Callable[[int], bytes]
+
     def __init__(self, file: IO[bytes], open_storage: Callable[[str, str], Storage] | None) -> None:
         super().__init__(file, encoding="latin1")
         self.open_storage = open_storage
+        self._weights: dict[int, tuple[int, tuple]] = {}  # by id; the tuple is kept, so that the id stays its own
+
+    def _load_tuple(self, load: Callable[[Any], None]) -> None:
+        """Hashing or printing a tuple goes through all that is nested in it, so a heavy one becomes inert."""
+        load(self)
+        made = self.stack[-1]
+        weight = sum(1 + self._weights.get(id(item), (0,))[0] for item in made)
+        if weight > _HEAVIEST_TUPLE:
+            self.stack[-1] = Inert()
+        else:
+            self._weights[id(made)] = weight, made
+
+    def _load_bytearray(self) -> None:
+        self.stack.append(self.read(int.from_bytes(self.read(8), "little")))
+
+    dispatch: ClassVar[dict[int, Any]] = {**pickle._Unpickler.dispatch, pickle.BYTEARRAY8[0]: _load_bytearray}
+    for code in pickle.TUPLE + pickle.TUPLE1 + pickle.TUPLE2 + pickle.TUPLE3:
+        dispatch[code] = functools.partial(_load_tuple, load=dispatch[code])
 
     def find_class(self, module: str, name: str) -> Any:
         origin = f"{module}.{name}".replace("numpy._core.", "numpy.core.")
@@ -176,9 +216,33 @@ class _Unpickler(pickle.Unpickler):
             raise pickle.UnpicklingError("it refers to tensors that are kept elsewhere")
         if any(identity[5:]):
             raise pickle.UnpicklingError("it has views of storages, which PyTorch wrote before 0.4")
+        if not isinstance(identity[2], str):
+            raise pickle.UnpicklingError("a storage has no name")
         return self.open_storage(_TORCH_TYPES[identity[1].origin.rpartition(".")[2]], identity[2])
 
 
 def unpickle(file: IO[bytes], open_storage: Callable[[str, str], Storage] | None = None) -> Any:
     """The next pickle in `file`. `open_storage(type_name, key)` finds the memory of PyTorch's tensors."""
     return _Unpickler(file, open_storage).load()
+
+
+def read_legacy(file: IO[bytes]) -> Any:
+    """torch.save before 1.6, after the magic: pickles of a version, the system, the object and keys; the storages."""
+    storages: dict[str, Storage] = {}
+    spans: dict[str, tuple[int, int]] = {}
+
+    @functools.lru_cache(maxsize=1)
+    def content(key: str) -> bytes:
+        start, size = spans[key]
+        file.seek(start)
+        return file.read(size)
+
+    unpickle(file), unpickle(file)
+    result = unpickle(file, lambda type_name, key: storages.setdefault(key, Storage(type_name, key, content)))
+    for key in unpickle(file):
+        size = int.from_bytes(file.read(8), "little") * element_type(storages[key].type_name).itemsize
+        spans[key] = file.tell(), size
+        file.seek(size, os.SEEK_CUR)
+    if file.tell() > file.seek(0, os.SEEK_END):
+        raise EOFError("it ends within its tensors")
+    return result
