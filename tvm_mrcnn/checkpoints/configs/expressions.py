@@ -14,6 +14,7 @@ from tvm_mrcnn.errors import CheckpointError
 _DEEPEST = 64  # dicts and lists within each other
 _MOST_BITS = 256  # of a whole number
 _MOST_ITEMS = 100_000  # in a list or a string
+_NESTING, _TEXT = (dict, list, tuple), (str, bytes)
 _OPERATORS: dict[type, Callable[..., Any]] = {
     **{ast.Add: operator.add, ast.Sub: operator.sub, ast.Mult: operator.mul, ast.Div: operator.truediv},
     **{ast.FloorDiv: operator.floordiv, ast.Mod: operator.mod, ast.Pow: operator.pow},
@@ -93,15 +94,17 @@ class Evaluator:
 
     def sized(self, value: Any) -> Any:
         """Pays for the value itself, but not for what is nested in it."""
-        if isinstance(value, Sized):
-            self.step(len(value) // (16 if isinstance(value, str | bytes) else 1))
+        if isinstance(value, _NESTING):
+            self.step(len(value))
+        elif isinstance(value, _TEXT):
+            self.step(len(value) // 16)
         elif isinstance(value, int) and value.bit_length() > _MOST_BITS:
             raise NotData
         return value
 
     def weighed(self, value: Any, depth: int = 0) -> Any:
         """Pays for all that is nested in a value, as often as it is there."""
-        if isinstance(self.sized(value), dict | list | tuple):
+        if isinstance(self.sized(value), _NESTING):
             self.check_depth(depth)
             for item in (*value, *value.values()) if isinstance(value, dict) else value:
                 self.weighed(item, depth + 1)
@@ -140,7 +143,7 @@ class Evaluator:
 
     def copied(self, value: Any, kind: type[dict] | None = None, depth: int = 0) -> Any:
         """A copy in which no two places share a dict or a list."""
-        self.step(1 + len(value) // 16 if isinstance(value, str | bytes) else 1)
+        self.step(1 + len(value) // 16 if isinstance(value, _TEXT) else 1)
         self.check_depth(depth)
         if isinstance(value, dict):
             return (kind or type(value))({key: self.copied(item, kind, depth + 1) for key, item in value.items()})

@@ -10,7 +10,7 @@ from tvm_mrcnn.checkpoints.text import read_text
 from tvm_mrcnn.errors import CheckpointError
 
 _MOST_BYTES = 1_000_000
-_MOST_STEPS = 1_000_000
+_MOST_STEPS = 500_000
 _STEPS_PER_FILE = 1000
 _LONGEST_CHAIN = 64  # of bases
 

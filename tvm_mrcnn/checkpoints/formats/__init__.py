@@ -1,1 +1,1 @@
-"""The files that weights are saved in, read as data."""
+"""The files that weights and class names are saved in, read as data."""

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from tvm_mrcnn.checkpoints import name_lists
+from tvm_mrcnn.checkpoints.formats import name_lists
 from tvm_mrcnn.checkpoints.formats.pickles import Inert, Stored
 from tvm_mrcnn.checkpoints.messages import listed
 from tvm_mrcnn.errors import CheckpointError
