@@ -3,24 +3,24 @@
 import contextlib
 import importlib
 from collections.abc import Iterator
-from types import ModuleType
+from typing import cast
 
 import tvm
 from tvm import tirx
 
+from tvm_mrcnn.schedules.backend import Backend, Templates
 from tvm_mrcnn.targets import Target
 
 
-def backend_for(target: Target) -> ModuleType:
-    """The package of templates for a target. Each has `default_knobs`, `build`, `build_plain` and `PASS_CONFIG`."""
-    return importlib.import_module(f"{__name__}.{target.tvm.kind.name}")
+def backend_for(target: Target) -> Templates:
+    return Templates(cast(Backend, importlib.import_module(f"{__name__}.{target.tvm.kind.name}")))
 
 
 def pass_context(target: Target) -> tvm.ir.transform.PassContext:
     """The options under which the templates' kernels are compiled."""
     # On a CPU these two take a third of the compile time, and LLVM does their work anyway.
     skipped = ["tirx.RemoveNoOp", "s_tir.HoistIfThenElse"] if target.device == "cpu" else []
-    return tvm.ir.transform.PassContext(config=backend_for(target).PASS_CONFIG, disabled_pass=skipped)
+    return tvm.ir.transform.PassContext(config=backend_for(target).backend.PASS_CONFIG, disabled_pass=skipped)
 
 
 @contextlib.contextmanager
@@ -29,8 +29,7 @@ def lowering_for(target: Target) -> Iterator[str]:
 
     What is built for CUDA holds source: `compiler.export.write_library` gives it its machine code.
     """
-    own = backend_for(target).lowering() if target.device == "cuda" else contextlib.nullcontext("default")
-    with target.tvm, pass_context(target), own as pipeline:
+    with target.tvm, pass_context(target), backend_for(target).backend.lowering() as pipeline:
         yield pipeline
 
 

@@ -47,7 +47,7 @@ def to_torch(spec: ModelSpec) -> MaskRCNN:
 def from_torch(model: MaskRCNN, spec: ModelSpec) -> dict[str, np.ndarray]:
     """The canonical weights of a model that `to_torch(spec)` made."""
     weights = {}
-    for layer, module in reference.module_names(spec.weights).items():
+    for layer, module in reference.module_names(spec).items():
         background_rows = {"box.deltas": 4, "mask.logits": 1}.get(layer, 0)
         for part, tensor in model.get_submodule(module).named_parameters(recurse=False):
             weights[f"{layer}.{part}"] = tensor.detach()[background_rows:].contiguous().numpy().copy()

@@ -15,9 +15,17 @@ from tvm_mrcnn.errors import InputError, nearest_names
 class ModelConfig:
     """Plain settings, each of which `--set KEY=VALUE` can override. docs/settings.md lists them."""
 
-    # --- The picture ---
+    # --- The image ---
     min_size: int = 800
     max_size: int = 1333
+    scale: float = 0.0  # a fixed factor in place of min_size, max_size and resize_rule; 0 uses those
+    # round: a side becomes floor(side * scale + 0.5).  round_then_fit, floor_then_fit: the sides, rounded so,
+    # take the place of min_size and max_size in resize_rule.
+    scale_rule: Literal["round", "round_then_fit", "floor_then_fit"] = "round"
+    pixel_type: Literal["uint8", "uint16", "float32"] = "uint8"
+    # How files are decoded: as OpenCV does with that flag, or (auto) by the model's channel count.
+    color_type: Literal["auto", "color", "grayscale", "unchanged"] = "auto"
+    exif_orientation: bool = True  # a file is turned upright as its EXIF tag says
     # With s = min(min_size / short, max_size / long), a side becomes
     #   floor: floor(side * s)      round: floor(side * s + 0.5)
     #   short_side: the short side is min_size, or the rounded size at which the long one is max_size; long is floored
@@ -36,6 +44,13 @@ class ModelConfig:
     bn_eps: float = 1e-5
     stride_in_1x1: bool = False
     deform_modulated: bool = True  # DCNv2 rather than v1, wherever a convolution has an offset branch
+    stage_strides: tuple[int, ...] = (1, 2, 2, 2)  # of a ResNet's stages
+    stage_dilations: tuple[int, ...] = (1, 1, 1, 1)
+
+    # --- Norms that cannot be folded, wherever one follows a convolution ---
+    norm: Literal["group", "layer"] = "group"  # layer: over the channels of one pixel
+    norm_groups: int = 32
+    norm_eps: float = 1e-5
 
     # --- Proposals ---
     anchor_sizes: tuple[tuple[float, ...], ...] = ((32.0,), (64.0,), (128.0,), (256.0,), (512.0,))  # per level
@@ -69,9 +84,15 @@ class ModelConfig:
 
     # --- Detections ---
     box_delta_weights: tuple[float, ...] = (10.0, 10.0, 5.0, 5.0)
+    cascade_delta_weights: tuple[tuple[float, ...], ...] = ()  # the same for each later stage of a cascade
     box_min_size: float = 1e-2  # a box with a shorter side is dropped before NMS; 0 drops none
     score_threshold: float = 0.05
     nms_threshold: float = 0.5
+    class_agnostic_nms: bool = False  # boxes suppress those of other classes too
+    # Soft-NMS multiplies a score by 0 (naive) or 1 - IoU (linear) from nms_threshold on, or by exp(-IoU^2 / sigma).
+    soft_nms: Literal["off", "naive", "linear", "gaussian"] = "off"
+    soft_nms_sigma: float = 0.5
+    soft_nms_min_score: float = 1e-3  # a box whose score falls below this is dropped
     max_detections: int = 100
     keep_ties: bool = False  # detections that equal the last kept score stay, beyond max_detections
     clip_output: bool = False  # boxes are clipped again in the original picture, and empty ones dropped
@@ -84,7 +105,7 @@ class ModelConfig:
     mask_threshold: float = 0.5
 
     def __post_init__(self) -> None:
-        for name, kind in typing.get_type_hints(ModelConfig).items():
+        for name, kind in _KINDS.items():
             object.__setattr__(self, name, _converted(name, getattr(self, name), kind))
         for names, holds, wanted in _RULES:
             for name in names.split():
@@ -104,6 +125,9 @@ class ModelConfig:
         return dataclasses.replace(self, **values)
 
 
+_KINDS = typing.get_type_hints(ModelConfig)
+
+
 def _all_positive(values: tuple[float, ...]) -> bool:
     return len(values) > 0 and min(values) > 0
 
@@ -111,12 +135,15 @@ def _all_positive(values: tuple[float, ...]) -> bool:
 _RULES: list[tuple[str, typing.Callable[[Any], bool], str]] = [
     ("min_size max_size size_divisor box_pool_size mask_pool_size pixel_range", lambda v: v > 0, "positive"),
     ("rpn_pre_nms_top_n rpn_post_nms_top_n max_detections", lambda v: 0 < v < 2**24, "from 1 to 16777215"),
-    ("bn_eps rpn_level_post_nms_top_n box_min_size first_class_id", lambda v: v >= 0, "zero or more"),
+    ("scale bn_eps rpn_level_post_nms_top_n box_min_size first_class_id", lambda v: v >= 0, "zero or more"),
     (
-        "rpn_nms_threshold rpn_score_threshold score_threshold nms_threshold mask_threshold",
+        "rpn_nms_threshold rpn_score_threshold score_threshold nms_threshold mask_threshold soft_nms_min_score",
         lambda v: 0 <= v <= 1,
         "from 0 to 1",
     ),
+    ("norm_groups norm_eps soft_nms_sigma", lambda v: v > 0, "positive"),
+    ("stage_strides stage_dilations", lambda v: all(1 <= each <= 8 for each in v), "a list of numbers from 1 to 8"),
+    ("cascade_delta_weights", lambda v: all(len(w) == 4 and min(w) > 0 for w in v), "lists of four positive numbers"),
     ("pixel_std aspect_ratios", _all_positive, "a list of positive numbers"),
     ("rpn_delta_weights box_delta_weights", lambda v: len(v) == 4 and min(v) > 0, "four positive numbers"),
     ("anchor_sizes", lambda v: len(v) > 0 and all(map(_all_positive, v)), "a list of positive sizes per level"),

@@ -14,7 +14,11 @@ from tvm_mrcnn import Module, agreement, compile, compile_model, evaluate
 from tvm_mrcnn.commands import ending
 from tvm_mrcnn.ops.coding import BFLOAT16
 from tvm_mrcnn.quantization import calibration, reduction, sensitivity
-from tvm_mrcnn.quantization.policy import FLOAT, Reduced, Statistics, without_photos
+from tvm_mrcnn.graph.precision import FLOAT
+from tvm_mrcnn.config import ModelConfig
+from tvm_mrcnn.spec import ModelSpec
+from tvm_mrcnn.spec.layer import Layer
+from tvm_mrcnn.quantization.policy import Reduced, Statistics, without_photos
 from tvm_mrcnn.schedules.llvm import conv, dot
 
 needs_int8 = pytest.mark.skipif("int8" not in reduction.precisions(HOST), reason="this CPU cannot speed up int8")
@@ -80,8 +84,8 @@ def test_sensitive_layers_stay_float():
     plan = Reduced(
         {"usual": Statistics(6 * ones, ones / 2, ones, 10**5), "spiky": Statistics(900 * ones, ones / 2, ones, 10**5)}
     )
-    usual = plan.storage("usual", "relu", 16)
-    assert usual.dtype == "uint8" and plan.storage("spiky", "relu", 16) is FLOAT
+    usual = plan.storage(Layer("usual"), "relu", 16)
+    assert usual.dtype == "uint8" and plan.storage(Layer("spiky"), "relu", 16) is FLOAT
 
     # One large weight on a channel that never varies leaves the others nothing but rounding error.
     source = dataclasses.replace(usual, statistics=Statistics(6 * ones, ones, np.append(1, 2 * ones[1:]), 10**5))
@@ -95,12 +99,14 @@ def test_sensitive_layers_stay_float():
 def test_the_backbone_stays_float_from_its_start_while_the_artifact_is_small():
     sizes = {"stem": 1, "stage0.0.conv1": 2, "stage0.0.shortcut": 2, "stage1.0.conv1": 10, "stage2.0.conv1": 15}
     weights = {f"{name}.weight": np.zeros(size) for name, size in {**sizes, "box.fc0": 70}.items()}
-    parts = [(), ("stem", "stage0.0.shortcut"), ("stem", "stage0"), ("stem", "stage0", "stage1")]
-    assert sensitivity.float_parts(weights) == parts
+    parts = [(), ("stem",), ("stem", "stage0"), ("stem", "stage0", "stage1")]
+    spec = ModelSpec(ModelConfig(), weights, ())
+    assert sensitivity.float_parts(spec) == parts
+    assert [layer.name for layer in spec.detector.backbone.sections[0].layers] == ["stem", "stage0.0.shortcut"]
 
     ones = np.ones(16, np.float32)
-    layers = ["stage1.0.conv1", "stage10.0.conv1"]
-    plan = Reduced(dict.fromkeys(layers, Statistics(6 * ones, ones / 2, ones, 10**5)), parts[-1])
+    layers = [Layer("conv", section=section) for section in ("stage1", "stage10")]
+    plan = Reduced(dict.fromkeys(["conv"], Statistics(6 * ones, ones / 2, ones, 10**5)), parts[-1])
     assert [plan.storage(layer, "relu", 16).dtype for layer in layers] == ["float32", "uint8"]
 
 
@@ -109,10 +115,11 @@ def test_the_backbone_stays_float_from_its_start_while_the_artifact_is_small():
     [([], ()), (["box.pool"], ()), (["stage1.0.conv2", "stage3.2.conv2"], ("stem", "stage0", "stage1", "stage2"))],
 )
 def test_bfloat16_starts_at_the_last_deformable_stage(deformable, kept):
-    plan = without_photos("bf16", ["stem.weight", *(f"{layer}.offset.weight" for layer in deformable)])
+    names = ["stem.weight", *(f"{layer}.offset.weight" for layer in deformable)]
+    plan = without_photos("bf16", ModelSpec(ModelConfig(), dict.fromkeys(names, np.zeros(1)), ()).detector.backbone)
     assert plan.float_parts == kept
-    assert plan.storage("stage2.0.conv1", "relu", 16).dtype == ("float32" if kept else BFLOAT16)
-    assert plan.storage("stage3.0.conv1", "relu", 16).dtype == BFLOAT16
+    assert plan.storage(Layer("conv", section="stage2"), "relu", 16).dtype == ("float32" if kept else BFLOAT16)
+    assert plan.storage(Layer("conv", section="stage3"), "relu", 16).dtype == BFLOAT16
 
 
 @pytest.mark.parametrize(
@@ -121,7 +128,7 @@ def test_bfloat16_starts_at_the_last_deformable_stage(deformable, kept):
 def test_trials_end_with_the_first_quiet_one(tiny_artifact, tmp_path, noisy_trials, kept):
     """Every trial is the yardstick itself: exact if its maps are read as float32, and far off if as 8-bit codes."""
     Image.fromarray(picture(96, 128)).save(photo := tmp_path / "photo.png")
-    weights = {f"stage{stage}.0.conv1.weight": np.zeros(10**stage) for stage in range(3)}
+    options = [(), ("stem",), ("stem", "stage0"), ("stem", "stage0", "stage1")]
     tried = []
 
     def build(plan):
@@ -130,7 +137,7 @@ def test_trials_end_with_the_first_quiet_one(tiny_artifact, tmp_path, noisy_tria
             plan.statistics = {}
         return tiny_artifact
 
-    plan = sensitivity.quiet_plan(calibration.measure(tiny_artifact, [photo]), weights, [photo], tiny_artifact, build)
+    plan = sensitivity.quiet_plan(calibration.measure(tiny_artifact, [photo]), options, [photo], tiny_artifact, build)
     assert plan.float_parts == kept and len(tried) == min(noisy_trials + 1, 3)
 
 

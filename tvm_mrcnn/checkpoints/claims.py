@@ -7,7 +7,9 @@ from typing import Any
 from tvm_mrcnn.checkpoints.configs.values import Section
 from tvm_mrcnn.checkpoints.layers import Layers
 from tvm_mrcnn.checkpoints.messages import listed
+from tvm_mrcnn.config import ModelConfig
 from tvm_mrcnn.errors import CheckpointError
+from tvm_mrcnn.spec.backbones.resnet import ResNet
 
 _BLOCKS = {18: (2, 2, 2, 2), 34: (3, 4, 6, 3), 50: (3, 4, 6, 3), 101: (3, 4, 23, 3), 152: (3, 8, 36, 3)}
 _ADVICE = "Pass the config that this checkpoint was trained with."
@@ -17,12 +19,12 @@ class Claims:
     """Each method takes the key that makes the claim, for its error, and the value claimed."""
 
     def __init__(self, section: Section, layers: Layers) -> None:
-        self._section, self._layers, self._architecture = section, layers, layers.architecture
+        self._section, self._layers = section, layers
 
     def depth(self, key: str, depth: Any) -> None:
         if not isinstance(depth, int) or depth not in _BLOCKS:
             raise self._section.refusal(key, f"it is {depth!r}, and the depths are {listed(map(str, _BLOCKS))}")
-        stages, last = range(len(self._architecture.blocks)), 2 if depth < 50 else 3
+        stages, last = range(len(self._blocks())), 2 if depth < 50 else 3
         blocks = [f"stage{s}.{b}" for s, count in zip(stages, _BLOCKS[depth], strict=False) for b in range(count)]
         self._exactly(key, depth, r"stage.*conv\d", (f"{block}.conv{i + 1}" for block in blocks for i in range(last)))
 
@@ -30,7 +32,7 @@ class Claims:
         if not isinstance(stages, list | tuple):
             raise self._section.refusal(key, f"it must have one flag per stage, not {stages!r}")
         first = int(first_block_optional)
-        flagged = [(s, count) for s, count in enumerate(self._architecture.blocks) if any(stages[s : s + 1])]
+        flagged = [(s, count) for s, count in enumerate(self._blocks()) if any(stages[s : s + 1])]
         branches = (f"stage{s}.{b}.conv2.offset" for s, count in flagged for b in range(first, count))
         self._exactly(key, stages, rf"stage\d+\.[{first}-9]\d*\.conv\d\.offset", branches)
 
@@ -54,8 +56,11 @@ class Claims:
                 f"for {rows[0] - 1} class(es) and the background. {_ADVICE}"
             )
 
+    def _blocks(self) -> list[int]:
+        return [len(stage) for stage in ResNet.found(self._layers.shapes, ModelConfig()).stages]
+
     def _exactly(self, key: str, value: Any, pattern: str, names: Iterable[str]) -> None:
-        wanted, present = set(names), {name for name in self._architecture.layers if re.fullmatch(pattern, name)}
+        wanted, present = set(names), {name for name in self._layers.shapes.names if re.fullmatch(pattern, name)}
         for verb, odd in (("lacks", wanted - present), ("also has", present - wanted)):
             if odd:
                 keys = listed((f"{self._layers.origin(name)}.weight" for name in odd), most=6)

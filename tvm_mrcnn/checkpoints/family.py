@@ -8,12 +8,14 @@ from typing import Any
 
 import numpy as np
 
-from tvm_mrcnn.checkpoints.architecture import Architecture
 from tvm_mrcnn.checkpoints.formats.state import Checkpoint
 from tvm_mrcnn.checkpoints.keymap import KeyMap
 from tvm_mrcnn.checkpoints.layers import Layers
 from tvm_mrcnn.checkpoints.settings import Settings
 from tvm_mrcnn.config import ModelConfig
+from tvm_mrcnn.spec.backbones.resnet import ResNet
+from tvm_mrcnn.spec.detector import Detector
+from tvm_mrcnn.spec.layer import Shapes, count
 
 
 @dataclass(frozen=True)
@@ -43,34 +45,34 @@ def level_bounds(strides: Sequence[int], side_at_16: float, epsilon: float) -> l
 
 def first_pyramid_stage(state: Mapping[str, np.ndarray], stage_key: str, level_key: str) -> int:
     """For a pyramid that numbers its own inputs from 0. The patterns capture a stage, from 1, and such a number."""
-    names = Architecture(state)
-    stages = names.count(stage_key) - 1
-    return max(0, stages - (names.count(level_key) or stages))
+    stages = count(state, stage_key) - 1
+    return max(0, stages - (count(state, level_key) or stages))
 
 
 def assume_from_shapes(settings: Settings, layers: Layers) -> None:
     """The defaults that follow from the weights, in every family."""
-    settings.assume(
-        anchor_sizes=[8 * stride for stride in layers.architecture.strides], box_pool_size=_box_pool_size(layers)
-    )
+    detector, shapes = settings.detector, layers.shapes
+    settings.assume(anchor_sizes=[8 * stride for stride in detector.neck.strides])
+    settings.assume(box_pool_size=_box_pool_size(detector, shapes))
     # An offset branch has 27 rows for each deformable group in DCNv2, and 18 in v1.
-    branches = sorted(layer for layer in layers.architecture.layers if layer.endswith(".offset"))
-    if branches and layers.shape(branches[0]):
-        settings.assume(deform_modulated=layers.shape(branches[0])[0] % 27 == 0)
+    branches = [layer.offsets for section in detector.backbone.sections for layer in section.layers if layer.offsets]
+    if branches and (shape := shapes[branches[0].name]):
+        settings.assume(deform_modulated=shape[0] % 27 == 0)
 
 
-def is_resnext(layers: Layers) -> bool:
-    first, second = layers.shape("stage0.0.conv1"), layers.shape("stage0.0.conv2")
+def is_resnext(settings: Settings, layers: Layers) -> bool:
+    if not isinstance(backbone := settings.detector.backbone, ResNet):
+        return False
+    first, second = (layers.shape(layer.name) for layer in backbone.stages[0][0].convs[:2])
     return len(first) == len(second) == 4 and second[1] < first[0]
 
 
-def _box_pool_size(layers: Layers) -> int:
+def _box_pool_size(detector: Detector, shapes: Shapes) -> int:
     """The side that fits the first fully connected layer. Where none does, the shape check will say so."""
-    convolutions = layers.architecture.series("box.conv")
-    before = layers.shape(convolutions[-1] if convolutions else f"fpn.output{layers.architecture.pyramid[0]}")
-    fc = layers.shape("box.fc0")
-    if not before or len(fc) != 2 or 0 in before + fc:
+    stage = detector.stages[0]
+    channels = (*shapes[stage.convs[-1].name], 0)[0] if stage.convs else detector.rpn.width
+    fc = shapes[stage.fcs[0].name] if stage.fcs else ()
+    if len(fc) != 2 or 0 in (channels, *fc):
         return 7
-    channels = before[0]
     size = math.isqrt(fc[1] // channels)
     return size if channels * size * size == fc[1] else 7

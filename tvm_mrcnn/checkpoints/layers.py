@@ -1,18 +1,20 @@
 """From a family's keys to canonical weights: every key accounted for, BatchNorm folded, classes in one order."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 
 import numpy as np
 
-from tvm_mrcnn.checkpoints.architecture import Architecture
 from tvm_mrcnn.checkpoints.keymap import KeyMap
 from tvm_mrcnn.checkpoints.messages import listed
 from tvm_mrcnn.errors import CheckpointError
+from tvm_mrcnn.spec.detector import Detector
+from tvm_mrcnn.spec.layer import Shapes
+from tvm_mrcnn.spec.table import Entry, Table
 
 _STATISTICS = ("running_mean", "running_var")
 _NORM_PARTS = ("weight", "bias", *_STATISTICS)
-_IN_BACKBONE = re.compile(r"stem|stage\d+\.\d+\.\w+")
+_BARE = ".array"  # how the canonical name of a parameter that is no layer's ends, such as a position embedding
 # What a surplus key tells of the model, in any family's words.
 _UNSUPPORTED = {
     r"keypoint": "Keypoint heads",
@@ -25,22 +27,40 @@ _UNSUPPORTED = {
 
 
 class Layers:
-    """A checkpoint's arrays, grouped by canonical layer."""
+    """A checkpoint's arrays, grouped by canonical layer. A parameter that is no layer's counts as a weight alone."""
 
     def __init__(self, state: Mapping[str, np.ndarray], keys: KeyMap) -> None:
         self._keys = keys
         self._parts: dict[str, dict[str, np.ndarray]] = {}
         self._origins: dict[str, str] = {}
         self._surplus: list[str] = []
+        self._unfolded: set[str] = set()
         for key, array in state.items():
             origin, _, part = key.rpartition(".")
-            layer = keys.canonical(origin)
+            if (layer := keys.canonical(origin)) is None:
+                layer, origin, part = keys.canonical(key), key, "weight"
+                layer = layer if layer and layer.endswith(_BARE) else None
             known = (*_NORM_PARTS, "num_batches_tracked") if layer and layer.endswith(".norm") else ("weight", "bias")
             if layer and part in known and self._origins.setdefault(layer, origin) == origin:
                 self._parts.setdefault(layer, {})[part] = array
             else:
                 self._surplus.append(key)
-        self.architecture = Architecture(layer.removesuffix(".norm") for layer in self._parts)
+
+    @property
+    def shapes(self) -> Shapes:
+        """Of the layers that are left once BatchNorm is folded."""
+        names = {name if name in self._unfolded else name.removesuffix(".norm") for name in self._parts}
+        return Shapes({name: self.shape(name) for name in names})
+
+    def keep_norms(self, pattern: str) -> None:
+        """The norms after the layers whose names begin so are GroupNorm or LayerNorm, and stay layers of their own."""
+        self._unfolded.update(name for name in self._parts if name.endswith(".norm") and re.match(pattern, name))
+
+    def change(self, pattern: str, changed: Callable[[np.ndarray], np.ndarray], part: str = "weight") -> None:
+        """Replace an array of each layer whose name fits, as the framework does before it uses it."""
+        for name, parts in self._parts.items():
+            if re.fullmatch(pattern, name) and part in parts:
+                parts[part] = changed(parts[part])
 
     def origin(self, layer: str) -> str:
         """The name that the checkpoint has, or would have, for a canonical layer."""
@@ -55,47 +75,49 @@ class Layers:
 
     def supply_statistics(self) -> bool:
         """Gives mean 0 and variance 1 to the backbone's norms if none has statistics, and says whether it did."""
-        norms = [parts for layer, parts in self._parts.items() if re.match(r"st.*\.norm", layer) and "weight" in parts]
+        folded = {layer: parts for layer, parts in self._parts.items() if layer not in self._unfolded}
+        norms = [parts for layer, parts in folded.items() if re.match(r"s[th].*\.norm", layer) and "weight" in parts]
         if not norms or any(name in parts for parts in norms for name in _STATISTICS):
             return False
         for parts in norms:
             parts.update(running_mean=np.zeros_like(parts["weight"]), running_var=np.ones_like(parts["weight"]))
         return True
 
-    def check_keys(self, family: str, also_required: set[str]) -> None:
-        self._refuse_group_norm()
-        misplaced = self.architecture.surplus()
+    def check_keys(self, family: str, entries: Mapping[str, Entry], also_required: set[str]) -> None:
+        """`entries` is the table of the detector that these layers are part of."""
+        self._refuse_bare_norms()
         surplus = self._surplus + [
-            f"{self.origin(layer)}.{part}"
+            self._key(layer, part)
             for layer, parts in self._parts.items()
             for part in parts
-            if layer.removesuffix(".norm") in misplaced
+            if layer.removesuffix(".norm") not in entries or (layer in self._unfolded and part in _STATISTICS)
         ]
-        wanted = (self.architecture.required() | self.architecture.layers | also_required) - misplaced
-        missing = [key for layer in wanted for key in self._missing(layer)]
+        wanted = dict.fromkeys(also_required, Entry()) | dict(entries)
+        missing = [key for layer, entry in wanted.items() for key in self._missing(layer, entry)]
         if missing or surplus:
-            lines = [f"The checkpoint is not a whole {family} Mask R-CNN on a ResNet and an FPN."]
+            lines = [f"The checkpoint is not a whole {family} Mask R-CNN."]
             lines += [f"Missing keys: {listed(missing)}."] if missing else []
             lines += [f"Surplus keys: {listed(surplus)}."] if surplus else []
             lines += [f"{what} are not supported." for sign, what in _UNSUPPORTED.items() if _any_has(sign, surplus)]
             raise CheckpointError("\n".join(lines))
 
-    def _missing(self, layer: str) -> list[str]:
-        norm = f"{layer}.norm"
-        normalised = norm in self._parts or _IN_BACKBONE.fullmatch(layer)
-        wanted = {layer: ("weight",), norm: _NORM_PARTS} if normalised else {layer: ("weight", "bias")}
-        return [
-            f"{self.origin(name)}.{part}"
-            for name, parts in wanted.items()
-            for part in parts
-            if part not in self._parts.get(name, {})
-        ]
+    def _key(self, layer: str, part: str) -> str:
+        return self.origin(layer) if layer.endswith(_BARE) else f"{self.origin(layer)}.{part}"
 
-    def _refuse_group_norm(self) -> None:
+    def _missing(self, layer: str, entry: Entry) -> list[str]:
+        norm, wanted = f"{layer}.norm", {layer: ["weight"]}
+        if norm not in self._unfolded and (norm in self._parts or entry.bias == "norm"):
+            wanted[norm] = [*_NORM_PARTS]
+        elif norm not in self._parts and entry.bias == "needed":
+            wanted[layer].append("bias")
+        absent = ((name, part) for name in wanted for part in wanted[name] if part not in self._parts.get(name, {}))
+        return [self._key(*each) for each in absent]
+
+    def _refuse_bare_norms(self) -> None:
         bare = [
             self.origin(layer)
             for layer, parts in self._parts.items()
-            if layer.endswith(".norm") and set(parts) == {"weight", "bias"}
+            if layer.endswith(".norm") and layer not in self._unfolded and set(parts) == {"weight", "bias"}
         ]
         if bare:
             raise CheckpointError(
@@ -117,14 +139,17 @@ class Layers:
                 f"These weights hold NaN or infinity: {listed(wrong)}. If training diverged, use an earlier checkpoint."
             )
 
-    def folded(self, eps: float) -> dict[str, np.ndarray]:
+    def folded(self, eps: float, entries: Mapping[str, Entry]) -> dict[str, np.ndarray]:
         """Canonical float32 weights."""
         weights = {}
-        for layer in sorted(self.architecture.layers):
-            parts = self._parts[layer]
+        for layer, entry in sorted(entries.items()):
+            parts, norm = self._parts[layer], f"{layer}.norm"
+            zeros = np.zeros(parts["weight"].shape[entry.output_axis :][:1])
+            arrays = (parts["weight"], parts.get("bias", zeros))[: 1 + (entry.bias != "none")]
             with np.errstate(all="ignore"):  # what is not finite is reported, by layer
-                pair = self._fold(layer, eps) if f"{layer}.norm" in self._parts else (parts["weight"], parts["bias"])
-                weights[f"{layer}.weight"], weights[f"{layer}.bias"] = (np.asarray(x, np.float32, "C") for x in pair)
+                arrays = self._fold(layer, eps) if norm in self._parts and norm not in self._unfolded else arrays
+                for part, array in zip(("weight", "bias"), arrays, strict=False):
+                    weights[f"{layer}.{part}"] = np.asarray(array, np.float32, "C")
         return weights
 
     def _fold(self, layer: str, eps: float) -> tuple[np.ndarray, np.ndarray]:
@@ -152,12 +177,11 @@ def _any_has(pattern: str, keys: list[str]) -> bool:
     return any(re.search(pattern, key) for key in keys)
 
 
-def order_classes(weights: dict[str, np.ndarray], background_first: bool) -> None:
-    """Puts the background's score first, and drops the box and the mask that some families predict for it."""
+def order_classes(weights: dict[str, np.ndarray], detector: Detector, table: Table) -> None:
+    """Puts the background's score first, and drops what some families predict for it besides."""
     for part in ("weight", "bias"):
-        if not background_first:
-            weights[f"box.scores.{part}"] = np.roll(weights[f"box.scores.{part}"], 1, axis=0)
-            continue
-        weights[f"box.deltas.{part}"] = weights[f"box.deltas.{part}"][4:]
-        if f"mask.logits.{part}" in weights:
-            weights[f"mask.logits.{part}"] = weights[f"mask.logits.{part}"][1:]
+        for key in (f"{stage.scores.name}.{part}" for stage in detector.stages if not table.background):
+            weights[key] = np.roll(weights[key], 1, axis=0)
+        for name, entry in table.entries.items():
+            if rows := entry.class_rows * table.background:
+                weights[f"{name}.{part}"] = weights[f"{name}.{part}"][rows:]

@@ -18,10 +18,13 @@ from tvm_mrcnn.checkpoints.formats.state import Checkpoint, find_checkpoint
 from tvm_mrcnn.checkpoints.layers import Layers, order_classes
 from tvm_mrcnn.checkpoints.messages import listed
 from tvm_mrcnn.checkpoints.settings import Settings
-from tvm_mrcnn.checkpoints.validation import ANCHORS, architecture_of, check_settings, check_shapes, validate
+from tvm_mrcnn.checkpoints.validation import check_settings, check_shapes, validate
 from tvm_mrcnn.config import ModelConfig
 from tvm_mrcnn.errors import CheckpointError
 from tvm_mrcnn.spec import ModelSpec
+from tvm_mrcnn.spec.backbones.resnet import ResNet
+from tvm_mrcnn.spec.stages import ANCHORS
+from tvm_mrcnn.spec.table import Table
 
 _FAMILIES = (torchvision.FAMILY, maskrcnn_benchmark.FAMILY, mmdet.FAMILY, detectron2.FAMILY)
 _NO_OVERRIDES: Mapping[str, Any] = MappingProxyType({})
@@ -90,27 +93,33 @@ def _converted(
 ) -> ModelSpec:
     family = _recognised(checkpoint.state)
     state = {key: array for key, array in checkpoint.state.items() if not re.fullmatch(family.other_keys, key)}
-    layers, settings = Layers(state, family.keys(state)), Settings(family.conventions, overrides)
+    layers = Layers(state, family.keys(state))
+    settings = Settings(layers, family.conventions, overrides)
     assume_from_shapes(settings, layers)
     # The config comes first: it names an unsupported part better than a list of surplus keys does.
     family.read_settings(settings, layers, checkpoint, config_file)
-    layers.check_keys(family.name, settings.required_layers)
-    layers.check_values()
-    if layers.shape("stem")[1:2] != (3,):  # there is no red and blue to swap: channels pass as they are given
+    backbone = settings.detector.backbone
+    # With other than 3 channels there is no red and blue to swap, unless MMDetection's loader is known to do so.
+    if backbone.channels < 3 or (
+        backbone.channels > 3 and not (family is mmdet.FAMILY and settings.is_stated("channel_order"))
+    ):
         settings.read("channel_order", lambda: "rgb")
-    if not layers.architecture.bottleneck:  # a basic block has no 1x1 convolution
+    if isinstance(backbone, ResNet) and not backbone.bottleneck:  # a basic block has no 1x1 convolution
         settings.read("stride_in_1x1", lambda: False)
 
-    config = settings.config
-    weights = layers.folded(config.bn_eps)
-    check_shapes(weights, config, layers.origin, background=int(family.background_first))
-    check_settings(weights, config)
-    order_classes(weights, family.background_first)
-    anchors = family.anchors(config, layers.architecture.strides) if settings.anchors is None else settings.anchors
+    config, detector = settings.config, settings.detector
+    table = detector.enter(Table(layers.shapes, config, layers.origin, int(family.background_first)))
+    layers.check_keys(family.name, table.entries, settings.required_layers)
+    layers.check_values()
+    weights = layers.folded(config.bn_eps, table.entries)
+    check_shapes(weights, table)
+    check_settings(detector, config)
+    order_classes(weights, detector, table)
+    anchors = family.anchors(config, detector.neck.strides) if settings.anchors is None else settings.anchors
     weights[ANCHORS] = (anchors + np.reshape(settings.anchor_centres, (-1, 1, 1))).astype(np.float32)
 
-    names = _class_names(class_names, settings, len(weights["box.scores.bias"]) - 1)
-    assumed = (*checkpoint.notes, *settings.notes, *settings.assumed(layers.architecture.has_masks))
+    names = _class_names(class_names, settings, detector.classes)
+    assumed = (*checkpoint.notes, *settings.notes, *settings.assumed(detector.has_masks))
     source = {"family": family.name, "weights": None, "config": None}
     spec = ModelSpec(config, weights, names, source, assumed, tuple(settings.warnings))
     validate(spec)
@@ -136,9 +145,9 @@ def _overridden(spec: ModelSpec, overrides: Mapping[str, Any], class_names: Clas
     config, weights = spec.config.replace(overrides), dict(spec.weights)
     if config.bn_eps != spec.config.bn_eps:
         raise CheckpointError("bn_eps cannot be changed: this model's BatchNorm layers are already folded.")
-    check_settings(weights, config)
+    check_settings(spec.detector, config)
     if (config.anchor_sizes, config.aspect_ratios) != (spec.config.anchor_sizes, spec.config.aspect_ratios):
-        strides = architecture_of(weights).strides
+        strides = spec.detector.neck.strides
         makers = [each for each in _FAMILIES if np.allclose(each.anchors(spec.config, strides), weights[ANCHORS])]
         if not makers:
             raise CheckpointError("This model's anchors follow no known rule, so they cannot be changed.")

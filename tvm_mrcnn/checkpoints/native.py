@@ -10,10 +10,11 @@ import numpy as np
 import safetensors.numpy
 
 from tvm_mrcnn.checkpoints.formats.containers import Container
-from tvm_mrcnn.checkpoints.validation import ANCHORS, validate
+from tvm_mrcnn.checkpoints.validation import validate
 from tvm_mrcnn.config import ModelConfig
 from tvm_mrcnn.errors import CheckpointError, InputError
 from tvm_mrcnn.spec import ModelSpec
+from tvm_mrcnn.spec.stages import ANCHORS
 
 FAMILY_NAME = "tvm_mrcnn"
 _KEY = "tvm_mrcnn"  # one entry, since the library writes several in a random order

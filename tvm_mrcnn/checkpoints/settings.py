@@ -8,12 +8,14 @@ from typing import Any
 import numpy as np
 
 from tvm_mrcnn.checkpoints.configs.values import Section, UnreadableError
+from tvm_mrcnn.checkpoints.layers import Layers
 from tvm_mrcnn.config import ModelConfig
 from tvm_mrcnn.errors import CheckpointError, InputError
+from tvm_mrcnn.spec.detector import Detector
 
 # Settings that differ between models of one family, by the topic under which an assumption is reported.
 _TOPICS = {
-    "the picture size": "min_size max_size",
+    "the image size": "min_size max_size",
     "the normalisation": "channel_order pixel_mean pixel_std",
     "the backbone": "bn_eps stride_in_1x1",
     "the anchors": "anchor_sizes aspect_ratios",
@@ -26,9 +28,9 @@ _TOPICS = {
 class Settings:
     """What a family has found out about a model so far."""
 
-    def __init__(self, conventions: Mapping[str, Any], overrides: Mapping[str, Any]) -> None:
+    def __init__(self, layers: Layers, conventions: Mapping[str, Any], overrides: Mapping[str, Any]) -> None:
         ModelConfig().replace(overrides)  # a mistake in these is the user's, not the file's
-        self.overrides = dict(overrides)
+        self._layers, self.overrides = layers, dict(overrides)
         self._config = ModelConfig().replace(conventions)
         self._stated = set(overrides)
         self.class_names: tuple[str, ...] | None = None
@@ -41,6 +43,11 @@ class Settings:
     @property
     def config(self) -> ModelConfig:
         return self._config.replace(self.overrides)
+
+    @property
+    def detector(self) -> Detector:
+        """As the layers and the settings so far describe it."""
+        return Detector.found(self._layers.shapes, self.config)
 
     def is_stated(self, name: str) -> bool:
         return name in self._stated

@@ -35,7 +35,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     spec = build.load_spec(
         args.weights or "demo", args.config, args.min_size, args.max_size, settings, args.class_names
     )
-    for doubt in spec.warnings:
+    for doubt in build.doubts(spec):
         print(f"warning: {doubt}", file=sys.stderr)
     manifest = build.build_artifact(
         spec, target, args.precision, args.out, progress, records=records, notice=notice, calibrate=args.calibrate

@@ -7,36 +7,50 @@ from pathlib import Path
 from typing import Any
 
 from tvm_mrcnn.artifact import Manifest
+from tvm_mrcnn.compiler.build import Model
 from tvm_mrcnn.spec import ModelSpec
+from tvm_mrcnn.system.terminal import printable
 
 _NAMES_SHOWN = 5
 
 
-def describe(spec: ModelSpec, manifest: Manifest, folder: Path) -> str:
-    config, target, names = spec.config, manifest.target, spec.class_names
-    megabytes = sum(file["size"] for file in manifest.files.values()) / 1e6
-    shown = ", ".join(names[:_NAMES_SHOWN]) + (", ..." if len(names) > _NAMES_SHOWN else "")
+def describe(spec: Model, manifest: Manifest, folder: Path) -> str:
+    target, megabytes = manifest.target, sum(file["size"] for file in manifest.files.values()) / 1e6
     kernels = len({call["kernel"] for call in manifest.calls})
-    rows = [
-        ("Model", f"{_architecture(spec)}, from {_origin(spec)}"),
-        ("Classes", f"{len(names)} ({shown}), numbered from {config.first_class_id}"),
-        ("Pictures", f"any size, resized to {config.min_size} on the short side and at most {config.max_size}"),
-        ("Anchors", f"anchor_sizes={json.dumps(config.anchor_sizes)} aspect_ratios={json.dumps(config.aspect_ratios)}"),
-        ("Limits", " ".join(f"{name}={getattr(config, name)}" for name in _LIMITS)),
+    build = [
         ("Target", f"{target['name']}: {target['machine']}, {manifest.precision}, {_instructions(manifest)}"),
         ("Kernels", f"{kernels}, of which {manifest.tuned_kernels} tuned"),
-        *_calibration(manifest),
-        *(("Assumed", sentence) for sentence in spec.assumed),
-        ("Next", f"tvm-mrcnn predict {shlex.quote(str(folder))} PICTURE --draw drawn"),
     ]
-    if manifest.arrays:
-        rows = [*_arrays(manifest.arrays), *(row for row in rows if row[0] in ("Target", "Kernels"))]
-        rows.append(("Next", f"tvm_mrcnn.Module.load({str(folder)!r})(...)"))
+    if isinstance(spec, ModelSpec):
+        rows = [*_model(spec), *build, *_calibration(manifest), *(("Assumed", sentence) for sentence in spec.assumed)]
+        command = f"tvm-mrcnn predict {shlex.quote(str(folder))} IMAGE --draw drawn"
+    else:
+        rows, command = [*_arrays(manifest.arrays or {}), *build], f"tvm_mrcnn.Module.load({str(folder)!r})(...)"
     lines = [
-        textwrap.fill(text, 120, initial_indent=f"  {label:9}", subsequent_indent=" " * 11, break_long_words=False)
+        textwrap.fill(
+            printable(text), 120, initial_indent=f"  {label:9}", subsequent_indent=" " * 11, break_long_words=False
+        )
         for label, text in rows
     ]
-    return "\n".join([f"Built {folder} ({megabytes:.0f} MB)", *lines])
+    return "\n".join([printable(f"Built {folder} ({megabytes:.0f} MB)"), *lines, printable(f"  {'Next':9}{command}")])
+
+
+def _model(spec: ModelSpec) -> list[tuple[str, str]]:
+    config, names, family = spec.config, spec.class_names, spec.source.get("family", "native")
+    origin = f"its {family} graph" if spec.imported_backbone else f"a {family} checkpoint"
+    shown = ", ".join(names[:_NAMES_SHOWN]) + (", ..." if len(names) > _NAMES_SHOWN else "")
+    size = (
+        f"by {config.scale:g}"
+        if config.scale
+        else f"to {config.min_size} on the short side and at most {config.max_size}"
+    )
+    return [
+        ("Model", f"{spec.detector.summary}, from {origin}"),
+        ("Classes", f"{len(names)} ({shown}), numbered from {config.first_class_id}"),
+        ("Images", f"any size, resized {size}"),
+        ("Anchors", f"anchor_sizes={json.dumps(config.anchor_sizes)} aspect_ratios={json.dumps(config.aspect_ratios)}"),
+        ("Limits", " ".join(f"{name}={getattr(config, name)}" for name in _LIMITS)),
+    ]
 
 
 _LIMITS = ("rpn_pre_nms_top_n", "rpn_post_nms_top_n", "score_threshold", "nms_threshold", "max_detections")
@@ -50,37 +64,20 @@ def _arrays(arrays: dict[str, Any]) -> list[tuple[str, str]]:
     return [(side.title(), "; ".join(map(shown, arrays[side]))) for side in ("inputs", "outputs")]
 
 
-def _origin(spec: ModelSpec) -> str:
-    family = spec.source.get("family", "native")
-    return f"its {family} graph" if spec.imported else f"a {family} checkpoint"
-
-
-def _architecture(spec: ModelSpec) -> str:
-    if spec.imported:
-        return f"{'Mask' if 'mask.logits.weight' in spec.weights else 'Faster'} R-CNN on an imported backbone"
-    layers = [key.removesuffix(".weight") for key in spec.weights if key.endswith(".weight")]
-    depth = 2 + sum(name.startswith("stage") and name[:-1].endswith(".conv") for name in layers)
-    deformable = sum(name.endswith(".offset") for name in layers)
-    parts = [f"{'Mask' if 'mask.logits' in layers else 'Faster'} R-CNN on a {depth}-layer backbone with an FPN"]
-    parts += [f"{deformable} deformable convolutions"] if deformable else []
-    parts += ["deformable RoI pooling"] if any(name.endswith(".offset0") for name in layers) else []
-    return ", ".join(parts)
-
-
 def _calibration(manifest: Manifest) -> list[tuple[str, str]]:
     if (summary := manifest.source.get("calibration")) is None:
         return []
     rows = [
         (
             "Accuracy",
-            f"against fp32 on {summary['held_out']} pictures set aside, {summary['agreement'] or 'not measured'}",
+            f"against fp32 on {summary['held_out']} images set aside, {summary['agreement'] or 'not measured'}",
         )
     ]
     if manifest.precision == "int8":
         sensitive = ", ".join(summary["kept_float"]) or "none"
         rows.insert(
             0,
-            ("Ranges", f"from {summary['pictures']} pictures; layers left in floating point as sensitive: {sensitive}"),
+            ("Ranges", f"from {summary['pictures']} images; layers left in floating point as sensitive: {sensitive}"),
         )
     return rows
 

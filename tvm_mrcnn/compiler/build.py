@@ -13,10 +13,11 @@ import tvm_mrcnn
 from tvm_mrcnn import artifact, checkpoints, importers, targets
 from tvm_mrcnn.compiler import cuda_compilers, export, logs, pipeline, recording
 from tvm_mrcnn.compiler.dispatch import Dispatcher
+from tvm_mrcnn.config import ModelConfig
 from tvm_mrcnn.errors import InputError
 from tvm_mrcnn.model import detector
 from tvm_mrcnn.quantization.policy import Reduced
-from tvm_mrcnn.quantization.reduction import Reduction, precisions
+from tvm_mrcnn.quantization.reduction import Reduction, check_calibration, precisions
 from tvm_mrcnn.spec import ModelSpec
 
 if TYPE_CHECKING:
@@ -25,6 +26,7 @@ if TYPE_CHECKING:
 DEFAULT_OUT = "artifacts/model"
 PathLike = str | os.PathLike[str]
 Progress = Callable[[str], None]
+Model = ModelSpec | importers.ArrayGraph  # a detector, or a plain graph
 
 
 def compile_model(
@@ -54,11 +56,15 @@ def compile_model(
     resolved = check_request(target, precision, Path(out))
     records = logs.load(resolved, None if tuning_logs is None else Path(tuning_logs), warnings.warn)
     spec = load_spec(model, config, min_size, max_size, settings, class_names, example_inputs, dynamic_shapes)
-    for doubt in (*spec.warnings, *resolved.assumed):
+    for doubt in (*doubts(spec), *resolved.assumed):
         warnings.warn(doubt, stacklevel=2)
     photos = None if calibrate is None else Path(calibrate)
     build_artifact(spec, resolved, precision, Path(out), records=records, calibrate=photos)
     return Path(out)
+
+
+def doubts(spec: Model) -> tuple[str, ...]:
+    return spec.warnings if isinstance(spec, ModelSpec) else ()
 
 
 def check_request(target: str, precision: str, out: Path) -> targets.Target:
@@ -87,7 +93,7 @@ def load_spec(
     class_names: Sequence[str] | PathLike | None,
     example_inputs: Any = None,
     dynamic_shapes: Any = None,
-) -> ModelSpec:
+) -> Model:
     sizes = {"min_size": min_size, "max_size": max_size}
     overrides = {**(settings or {}), **{name: value for name, value in sizes.items() if value is not None}}
     if isinstance(model, ModelSpec):
@@ -102,7 +108,7 @@ def load_spec(
 
 
 def build_artifact(
-    spec: ModelSpec,
+    spec: Model,
     target: targets.Target,
     precision: str,
     out: Path,
@@ -112,7 +118,12 @@ def build_artifact(
     notice: logs.Notice = warnings.warn,
     calibrate: Path | None = None,
 ) -> artifact.Manifest:
-    importers.check_precision(spec, precision)
+    if not isinstance(spec, ModelSpec):
+        if precision != "fp32":
+            raise InputError(f"A graph of arrays cannot be compiled at {precision}. Use --precision fp32.")
+        check_calibration(precision, calibrate)
+        with artifact.replacing(out) as folder:
+            return _write(spec, target, precision, folder, None, progress, (), records, notice)
     host, reduction = targets.resolve("llvm"), Reduction(spec, precision, calibrate, notice)
     side_build = functools.partial(_write, spec)
 
@@ -127,12 +138,11 @@ def build_artifact(
         reduction.calibrate(side_build, folder, progress)
         manifest = _write(spec, target, precision, folder, reduction.plan, progress, extra_outputs, records, notice)
         manifest = reduction.with_agreement(manifest, folder, side_build, progress)
-        unrecorded = extra_outputs or spec.takes_arrays
-        return manifest if unrecorded else recording.add_record(folder, manifest, for_host, progress)
+        return manifest if extra_outputs else recording.add_record(folder, manifest, for_host, progress)
 
 
 def _write(
-    spec: ModelSpec,
+    spec: Model,
     target: targets.Target,
     precision: str,
     folder: Path,
@@ -146,7 +156,11 @@ def _write(
     folder.mkdir(exist_ok=True)
     progress("Scheduling kernels and packing weights")
     dispatcher = Dispatcher(target, precision, records)
-    program = detector.build(spec, dispatcher, extra_outputs, reduced)
+    if isinstance(spec, ModelSpec):
+        program = detector.build(spec, dispatcher, extra_outputs, reduced)
+        config, names, ports = spec.config, spec.class_names, (program.inputs, program.outputs)
+    else:
+        program, config, names, ports = spec.program(dispatcher), ModelConfig(), (), ([], [])
     for text in dispatcher.notices:
         notice(text)
     progress(f"Generating code for {len({call['kernel'] for call in program.calls})} kernels")
@@ -163,10 +177,10 @@ def _write(
         target=export.describe_target(target),
         precision=precision,
         source=dict(spec.source),
-        config=dataclasses.asdict(spec.config),
-        channels=len(spec.config.pixel_mean),
-        class_names=list(spec.class_names),
-        has_masks="mask.logits.weight" in spec.weights,
+        config=dataclasses.asdict(config),
+        channels=len(config.pixel_mean),
+        class_names=list(names),
+        has_masks=isinstance(spec, ModelSpec) and spec.detector.has_masks,
         tuned_kernels=dispatcher.tuned_kernels,
         files={name: artifact.describe_file(folder / name) for name in (artifact.LIBRARY, artifact.WEIGHTS)},
         weights=weights,

@@ -18,7 +18,7 @@ _SIZE_REACH = 1.5  # a record serves outputs with up to so many times more or fe
 
 
 class Dispatcher:
-    """The `Backend` that a graph is built with. Layers of one shape share a kernel."""
+    """The `Kernels` that a graph is built with. Layers of one shape share a kernel."""
 
     def __init__(self, target: Target, precision: str = "fp32", records: Iterable[logs.Measurement] = ()) -> None:
         self.dtype = "float16" if precision == "fp16" else "float32"
@@ -43,6 +43,9 @@ class Dispatcher:
 
     def kernel(self, op: Any, rows: int) -> Kernel:
         return self._tuned_kernel(op, rows) or self._built(op, self._templates.default_knobs(op, rows, self._target))
+
+    def serves(self, kind: type) -> bool:
+        return self._templates.serves(kind)
 
     def plain(self, compute: Compute) -> tirx.PrimFunc:
         return self._templates.build_plain(compute, self._target)

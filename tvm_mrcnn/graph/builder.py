@@ -19,11 +19,16 @@ Tensor = Any  # a relax.Var of tensor type
 OVERWRITES = "tvm_mrcnn.overwrites"  # the attribute of a PrimFunc that holds `Kernel.overwrites`
 
 
-class Backend(Protocol):
+class Kernels(Protocol):
+    """Where a graph gets its kernels."""
+
     dtype: str  # of feature maps and weights
 
     def kernel(self, op: Any, rows: int) -> Kernel:
         """The kernel for an operator that has a template, given the usual number of rows in its output."""
+
+    def serves(self, kind: type) -> bool:
+        """Whether this class of operators has a template. A fused one may exist on one back end alone."""
 
     def plain(self, compute: Compute) -> tirx.PrimFunc:
         """The kernel for any other compute."""
@@ -47,17 +52,20 @@ class Program:
     weights: list[tuple[str, np.ndarray]]
     calls: list[dict[str, Any]]  # as in the manifest
     sizes: Sizes
+    inputs: list[str]  # the names of those that come before the weights
+    outputs: list[str]
     arrays: dict[str, Any] | None = None  # as in the manifest
 
 
 class Graph:
     """Use inside `with graph.function():`, and end with `finish`."""
 
-    def __init__(self, backend: Backend) -> None:
+    def __init__(self, backend: Kernels) -> None:
         self.sizes, self.stage, self.dtype = Sizes(), "", backend.dtype
         self._backend, self._builder = backend, relax.BlockBuilder()
         self._weights: dict[Any, list[tuple[Tensor, np.ndarray]]] = {}
-        self._calls: list[dict[str, Any]] = []
+        self.calls: list[dict[str, Any]] = []
+        self._makers: dict[Tensor, dict[str, Any]] = {}
         self._scalars: dict[tvm_ffi.StructuralKey, tirx.Var] = {}
         self._checked: set[tvm_ffi.StructuralKey] = set()
 
@@ -70,13 +78,14 @@ class Graph:
                 self._builder._end_block()  # TVM would print a warning about it, after the user's error
                 raise
 
-    def finish(self, inputs: Sequence[relax.Var], outputs: Sequence[Tensor]) -> None:
+    def finish(self, inputs: Sequence[relax.Var], outputs: Mapping[str, Tensor]) -> None:
+        self._names = [str(variable.name) for variable in inputs], list(outputs)
         weights = [variable for group in self._weights.values() for variable, _ in group]
-        self._builder.emit_func_output(relax.Tuple(list(outputs)), [*inputs, *weights])
+        self._builder.emit_func_output(relax.Tuple(list(outputs.values())), [*inputs, *weights])
 
     def program(self, arrays: dict[str, Any] | None = None) -> Program:
         weights = [(variable.name, array) for group in self._weights.values() for variable, array in group]
-        return Program(self._builder.get(), weights, self._calls, self.sizes, arrays)
+        return Program(self._builder.get(), weights, self.calls, self.sizes, *self._names, arrays)
 
     def input_size(self, name: str, usual: int) -> tirx.Var:
         variable = size(name)
@@ -108,6 +117,13 @@ class Graph:
 
     def kernel(self, op: object, rows: Expr) -> Kernel:
         return self._backend.kernel(op, self.sizes.estimate(rows))
+
+    def call_of(self, output: Tensor | None) -> dict[str, Any]:
+        """The entry of `calls` that made `output`, or else the last."""
+        return self.calls[-1] if output is None else self._makers[output]
+
+    def serves(self, kind: type) -> bool:
+        return self._backend.serves(kind)
 
     def constant(self, name: str, array: np.ndarray) -> Tensor:
         return self._constants(name, name, lambda: [array])[0]
@@ -168,11 +184,13 @@ class Graph:
     def _emit(self, kernel: Kernel, layer: str, arguments: Sequence[Any], result: Any) -> Tensor:
         func = kernel.func if kernel.overwrites is None else kernel.func.with_attr(OVERWRITES, kernel.overwrites)
         callee = self._builder.add_func(func, kernel.name)
-        self._calls.append(
+        self.calls.append(
             {"kernel": callee.name_hint, "layer": layer, "stage": self.stage, "flops_per_row": kernel.flops_per_row}
         )
         values = [a if _is_tensor(a) else self._scalar(a) for a in arguments]
-        return self._builder.emit(relax.call_tir(callee, values, result))
+        output = self._builder.emit(relax.call_tir(callee, values, result))
+        self._makers[output] = self.calls[-1]
+        return output
 
     def _scalar(self, value: Expr) -> Expr:
         """The VM passes constants and variables, but no expressions."""

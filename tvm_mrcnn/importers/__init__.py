@@ -1,4 +1,4 @@
-"""Reads graphs, from live PyTorch models and ONNX files, into a ModelSpec. docs/importing.md says what is accepted."""
+"""Reads live PyTorch models and ONNX files into a ModelSpec or an ArrayGraph. See docs/importing.md."""
 
 import os
 from collections.abc import Mapping
@@ -8,9 +8,10 @@ from typing import Any
 from tvm_mrcnn.checkpoints.class_names import ClassNames
 from tvm_mrcnn.config import ModelConfig
 from tvm_mrcnn.errors import InputError
+from tvm_mrcnn.importers.arrays import ArrayGraph
 from tvm_mrcnn.spec import ModelSpec
 
-__all__ = ["check_precision", "holds_graph", "load"]
+__all__ = ["ArrayGraph", "holds_graph", "load"]
 
 
 def holds_graph(model: Any) -> bool:
@@ -20,19 +21,13 @@ def holds_graph(model: Any) -> bool:
     return not isinstance(model, ModelSpec)
 
 
-def check_precision(spec: ModelSpec, precision: str) -> None:
-    if spec.imported and precision not in ("fp32", *["fp16"] * (not spec.takes_arrays)):
-        way_out = "" if spec.takes_arrays else " If its backbone is a ResNet with an FPN, compile its checkpoint."
-        raise InputError(f"An imported graph cannot be compiled at {precision}. Use --precision fp32.{way_out}")
-
-
 def load(
     model: Any,
     overrides: Mapping[str, Any],
     class_names: ClassNames = None,
     example_inputs: Any = None,
     dynamic_shapes: Any = None,
-) -> ModelSpec:
+) -> ModelSpec | ArrayGraph:
     """`model` is the path of an ONNX file, a `torch.nn.Module` or an `ExportedProgram`."""
     ModelConfig().replace(overrides)
     if isinstance(model, str | os.PathLike):
@@ -55,11 +50,11 @@ def load(
             if torch_detector.is_detector(part):
                 raise InputError(f"{type(model).__name__} wraps a detector. Compile that by itself: model.{name}")
     _refuse_settings(overrides, class_names)
-    return torch_reader.array_graph(model, example_inputs, dynamic_shapes).spec({"family": "PyTorch", "weights": None})
+    return torch_reader.array_graph(model, example_inputs, dynamic_shapes)
 
 
-def _from_onnx(path: Path, overrides: Mapping[str, Any], class_names: ClassNames) -> ModelSpec:
-    from tvm_mrcnn.importers import arrays, lowering, rewrites
+def _from_onnx(path: Path, overrides: Mapping[str, Any], class_names: ClassNames) -> ModelSpec | ArrayGraph:
+    from tvm_mrcnn.importers import lowering, rewrites
     from tvm_mrcnn.importers.onnx import detector as onnx_detector
     from tvm_mrcnn.importers.onnx import reader as onnx_reader
 
@@ -69,7 +64,9 @@ def _from_onnx(path: Path, overrides: Mapping[str, Any], class_names: ClassNames
     _refuse_settings(overrides, class_names)
     simplified = rewrites.simplified(network)
     lowering.check_operators(simplified.nodes)
-    return arrays.ArrayGraph(simplified, network.outputs).spec(source)
+    graph = ArrayGraph(simplified, network.outputs)
+    graph.source = source
+    return graph
 
 
 def _refuse_settings(overrides: Mapping[str, Any], class_names: ClassNames) -> None:

@@ -7,7 +7,7 @@ from tvm import relax
 
 from tvm_mrcnn.config import ModelConfig
 from tvm_mrcnn.errors import CheckpointError
-from tvm_mrcnn.graph.builder import Backend, Graph, Program, tensor_type
+from tvm_mrcnn.graph.builder import Graph, Kernels, Program, tensor_type
 from tvm_mrcnn.graph.layers import Layers
 from tvm_mrcnn.importers import lowering
 from tvm_mrcnn.importers.lowering.elementwise import DTYPES
@@ -15,7 +15,6 @@ from tvm_mrcnn.importers.lowering.emitter import Emitter
 from tvm_mrcnn.importers.lowering.sizes import is_fixed
 from tvm_mrcnn.importers.lowering.values import from_array, stored_shape, stored_type
 from tvm_mrcnn.importers.network import Network
-from tvm_mrcnn.spec import ModelSpec
 
 _USUAL_BATCH, _USUAL_SIDE = 1, 64  # for sizes that an ONNX file leaves open. They steer the choice of kernels alone
 
@@ -32,12 +31,10 @@ class ArrayGraph:
         if odd := [f"{each.name} is of {each.dtype}" for each in network.inputs if each.dtype not in DTYPES]:
             raise CheckpointError(f"The input {' and '.join(odd)}. Supported types: {', '.join(DTYPES)}.")
         self._network, self._output_names = network, list(output_names)
+        self.source: Mapping[str, Any] = {"family": "PyTorch", "weights": None}  # for the manifest
         self._usual, self._ranges = dict(usual or {}), dict(ranges or {})
 
-    def spec(self, source: Mapping[str, Any]) -> ModelSpec:
-        return ModelSpec(ModelConfig(), {}, (), source, imported=self)
-
-    def program(self, spec: ModelSpec, backend: Backend) -> Program:
+    def program(self, backend: Kernels) -> Program:
         graph, inputs = Graph(backend), self._network.inputs
         variables: dict[str, Any] = {}
         for each in inputs:
@@ -52,10 +49,10 @@ class ArrayGraph:
         ]
         with graph.function():
             graph.stage = "graph"
-            low = Emitter(Layers(graph, spec), list(variables.values()), usual_must_fit=False)
+            low = Emitter(Layers(graph, ModelConfig(), {}), list(variables.values()), usual_must_fit=False)
             values = [from_array(parameters[n], shapes[n], each.dtype) for n, each in enumerate(inputs)]
             results = lowering.lower(low, self._network, values)
-            graph.finish(parameters, [low.array(result) for result in results])
+            graph.finish(parameters, {f"output{n}": low.array(result) for n, result in enumerate(results)})
         arrays = {
             "inputs": [{"name": each.name, "dtype": each.dtype, "shape": list(each.shape)} for each in inputs],
             "outputs": [

@@ -12,11 +12,15 @@ from tvm import tirx
 from tvm_mrcnn.errors import CheckpointError
 from tvm_mrcnn.graph.layers import Layers, Map
 from tvm_mrcnn.importers import lowering
+from tvm_mrcnn.importers.lowering import products
 from tvm_mrcnn.importers.lowering.emitter import Emitter
 from tvm_mrcnn.importers.lowering.sizes import simple
 from tvm_mrcnn.importers.lowering.values import CHANNELS_LAST, Matrix, Source, from_matrix, view
 from tvm_mrcnn.importers.network import Input, Network, Node
-from tvm_mrcnn.model.backbone import Pooled, Pyramid
+from tvm_mrcnn.model import parts
+from tvm_mrcnn.model.parts import Pooled, Pyramid
+from tvm_mrcnn.spec.parts import Section
+from tvm_mrcnn.spec.table import Table
 
 _FRAMED = Input("the picture with its border", "float32", ())
 
@@ -33,8 +37,14 @@ class Pooling:
 class ImportedBackbone:
     """`network` leads from the normalised and padded picture, (1, C, H, W), to the maps that the RPN reads."""
 
-    def __init__(self, network: Network, pooling: Mapping[str, Pooling]) -> None:
-        self._pooling = pooling
+    summary, sections = "an imported backbone", (Section(products.STEM, ()),)
+
+    def __init__(self, network: Network, pooling: Mapping[str, Pooling], width: int) -> None:
+        """`width` is the channel count that the RPN reads."""
+        self._pooling, self._width, self.channels = pooling, width, int(network.inputs[0].shape[1])
+        self.strides = tuple(
+            4 << level for level in range(len(network.outputs))
+        )  # as usual; `pyramid` finds the true ones
         self.border, nodes = 0, network.nodes
         if stem := _stem(network):
             # The picture brings this convolution's padding along, as it does for a checkpoint's.
@@ -43,6 +53,9 @@ class ImportedBackbone:
             changed = dataclasses.replace(stem, inputs=(_FRAMED.name, *stem.inputs[1:]), attributes=attributes)
             nodes = [changed if node is stem else node for node in nodes]
         self._network = dataclasses.replace(network, inputs=[*network.inputs, _FRAMED], nodes=nodes)
+
+    def enter(self, table: Table) -> list[int]:
+        return [0] * len(self.strides)
 
     def pyramid(self, layers: Layers, picture: Map) -> Pyramid:
         variables: dict[tirx.Var, None] = {}
@@ -53,11 +66,10 @@ class ImportedBackbone:
         framed = from_matrix(Matrix(Source(lambda: picture.tensor), padded=False), shape, CHANNELS_LAST)
         inner = (*shape[:2], *(simple(side - 2 * self.border) for side in shape[2:]))
         x = view(framed, inner, lambda i: [*i[:2], i[2] + self.border, i[3] + self.border], CHANNELS_LAST)
-        maps = [low.map(output) for output in lowering.lower(low, self._network, [x, framed])]
-        wanted = layers.weights([*layers.numbered("rpn.conv{}"), "rpn.objectness"][0])[0].shape[1]
-        if any(level.channels != wanted for level in maps):
+        maps = [low.map(products.as_level(low, output)) for output in lowering.lower(low, self._network, [x, framed])]
+        if any(level.channels != self._width for level in maps):
             found = [level.channels for level in maps]
-            raise CheckpointError(f"The backbone's maps have {found} channels, and the RPN reads {wanted}.")
+            raise CheckpointError(f"The backbone's maps have {found} channels, and the RPN reads {self._width}.")
         estimate = layers.graph.sizes.estimate
         height = estimate(picture.height) - 2 * self.border
         strides = [2 ** round(math.log2(height / max(estimate(level.height), 1))) for level in maps]
@@ -66,6 +78,9 @@ class ImportedBackbone:
             for head, at in self._pooling.items()
         }
         return Pyramid(maps, strides, pooled)
+
+
+parts.backbone.register(ImportedBackbone, ImportedBackbone.pyramid)
 
 
 def _stem(network: Network) -> Node | None:

@@ -15,6 +15,10 @@ from tvm_mrcnn.errors import CheckpointError, InputError
 from tvm_mrcnn.importers.backbone import ImportedBackbone, Pooling
 from tvm_mrcnn.importers.network import Network
 from tvm_mrcnn.spec import ModelSpec
+from tvm_mrcnn.spec.detector import Detector
+from tvm_mrcnn.spec.heads.masks import MaskHead
+from tvm_mrcnn.spec.layer import Shapes
+from tvm_mrcnn.spec.stages import ANCHORS, Rpn
 
 # Settings that say how to read a checkpoint. In a graph, the layers themselves say it.
 _PART_OF_THE_GRAPH = ("bn_eps", "stride_in_1x1", "deform_modulated")
@@ -87,18 +91,21 @@ class Parts:
     ) -> ModelSpec:
         if fixed := [name for name in _PART_OF_THE_GRAPH if name in overrides]:
             raise InputError(f"{' and '.join(fixed)} cannot be set: an imported model's layers are taken as they are.")
-        sizes, ratios = describe_anchors(self.weights["rpn.anchors"])
+        sizes, ratios = describe_anchors(self.weights[ANCHORS])
         found = ModelConfig().replace({"anchor_sizes": sizes, "aspect_ratios": ratios, **self.settings})
         config, weights, pooling = found.replace(overrides), dict(self.weights), self.pooling
         if {"anchor_sizes", "aspect_ratios"} & overrides.keys():
-            weights["rpn.anchors"] = _other_anchors(config, weights["rpn.anchors"].shape)
+            weights[ANCHORS] = _other_anchors(config, weights[ANCHORS].shape)
         if "roi_level_bounds" in overrides:
             pooling = {head: _other_bounds(at, config.roi_level_bounds) for head, at in pooling.items()}
-        _check_sizes(config, weights, backbone)
-        count = len(weights["box.scores.bias"]) - 1
+        shapes = Shapes.of(weights)
+        imported = ImportedBackbone(backbone, pooling, Rpn.found(shapes).width)
+        detector = Detector.found(shapes, config, imported)
+        _check_sizes(detector, config, shapes, weights[ANCHORS].shape)
+        count = detector.classes
         names, note = default_names(count, config.first_class_id)
         names, notes = (names, (note,)) if class_names is None else (given_names(class_names, count), ())
-        return ModelSpec(config, weights, names, source, notes, imported=ImportedBackbone(backbone, pooling))
+        return ModelSpec(config, weights, names, source, notes, imported_backbone=imported)
 
 
 def _anchors(sizes: Sequence[Sequence[float]], ratios: Sequence[float]) -> np.ndarray:
@@ -135,25 +142,23 @@ def _other_bounds(pooling: Pooling, bounds: tuple[float, ...]) -> Pooling:
     return Pooling(pooling.maps[: len(bounds) + 1], pooling.scales[: len(bounds) + 1], bounds)
 
 
-def _check_sizes(config: ModelConfig, weights: Mapping[str, np.ndarray], backbone: Network) -> None:
-    """Kernels trust their shapes, so parts that do not fit must be caught here."""
+def _check_sizes(detector: Detector, config: ModelConfig, shapes: Shapes, anchors: tuple[int, ...]) -> None:
+    """Kernels trust their shapes, so parts that do not fit must be caught here.
 
-    def rows(name: str) -> int:
-        return len(weights[f"{name}.bias"])
-
-    classes, (anchor_levels, anchors, _) = rows("box.scores") - 1, weights["rpn.anchors"].shape
-    last = [name.removesuffix(".bias") for name in weights if name.startswith("box.conv") and name.endswith(".bias")]
-    width = rows(last[-1]) if last else weights.get("rpn.conv0.weight", weights["rpn.objectness.weight"]).shape[1]
-    first = weights.get("box.fc0.weight", weights["box.scores.weight"])
+    The table of a checkpoint would ask more: a live model's heads may have any kernel size, and no hidden layers.
+    """
+    rpn, (box,), classes = detector.rpn, detector.stages, detector.classes
+    width = shapes[box.convs[-1].name][0] if box.convs else rpn.width
+    masks = [shapes[head.logits.name][0] for head in detector.heads if isinstance(head, MaskHead)]
     for what, found, wanted in [
-        ("channels of pixel_mean", len(config.pixel_mean), backbone.inputs[0].shape[1]),
-        ("channels of pixel_std", len(config.pixel_std), backbone.inputs[0].shape[1]),
-        ("levels of anchors", anchor_levels, len(backbone.outputs)),
-        ("objectness outputs", rows("rpn.objectness"), anchors),
-        ("outputs of the RPN's regression", rows("rpn.deltas"), 4 * anchors),
-        ("inputs of the first linear layer", first.shape[1], width * config.box_pool_size**2),
-        ("outputs of the box regression, without the background", rows("box.deltas"), 4 * classes),
-        ("masks, without the background", len(weights.get("mask.logits.bias", range(classes))), classes),
+        ("channels of pixel_mean", len(config.pixel_mean), detector.backbone.channels),
+        ("channels of pixel_std", len(config.pixel_std), detector.backbone.channels),
+        ("levels of anchors", anchors[0], len(detector.backbone.strides)),
+        ("objectness outputs", rpn.anchors, anchors[1]),
+        ("outputs of the RPN's regression", shapes[rpn.deltas.name][0], 4 * anchors[1]),
+        ("inputs of the first linear layer", shapes[(*box.fcs, box.scores)[0].name][1], width * box.pooler.size**2),
+        ("outputs of the box regression, without the background", shapes[box.deltas.name][0], 4 * classes),
+        *(("masks, without the background", rows, classes) for rows in masks),
     ]:
         if found != wanted:
             raise CheckpointError(f"The model's parts do not fit: it has {found} {what}, and needs {wanted}.")

@@ -1,73 +1,53 @@
-"""The whole model, from the picture's bytes to the masks' bits."""
+"""The whole model, from the image's bytes to the masks' bits."""
 
 from collections.abc import Sequence
 
-from tvm import relax
-
-from tvm_mrcnn.graph.builder import Backend, Graph, Program, tensor_type
-from tvm_mrcnn.graph.layers import Layers, Map
-from tvm_mrcnn.model import backbone, box_head, mask_head, rpn
-from tvm_mrcnn.model.pooler import pool
-from tvm_mrcnn.ops import boxes
-from tvm_mrcnn.ops import picture as picture_ops
-from tvm_mrcnn.ops.compute import round_up
-from tvm_mrcnn.quantization.policy import Reduced
+from tvm_mrcnn.graph.builder import Graph, Kernels, Program
+from tvm_mrcnn.graph.layers import Layers
+from tvm_mrcnn.graph.precision import Precision
+from tvm_mrcnn.model import box_head, detections, parts, rpn
+from tvm_mrcnn.model.paste import paste
+from tvm_mrcnn.model.request import Request
 from tvm_mrcnn.spec import ModelSpec
+from tvm_mrcnn.spec.heads.masks import MASKS
 
 
 def build(
-    spec: ModelSpec, backend: Backend, extra_outputs: Sequence[str] = (), reduced: Reduced | None = None
+    spec: ModelSpec, kernels: Kernels, extra_outputs: Sequence[str] = (), precision: Precision | None = None
 ) -> Program:
     """`main` as docs/artifact-format.md has it, before it gains a workspace.
 
     Tests name `extra_outputs` to see between the stages: "input", "stages", "pyramid", "rpn", "proposals", "box_head".
     """
-    if spec.takes_arrays:
-        return spec.imported.program(spec, backend)
-    graph, config = Graph(backend), spec.config
-    layers, channels = Layers(graph, spec, reduced), len(config.pixel_mean)
-    usual = (min(config.min_size, config.max_size), min(config.min_size * 4 // 3, config.max_size))
-    old_height, old_width = map(graph.input_size, ("picture_height", "picture_width"), usual)
-    limit = graph.input_size("limit", config.max_detections)
-    picture = relax.Var("picture", tensor_type((old_height, old_width, channels), "uint8"))
-    threshold = relax.Var("score_threshold", tensor_type([1]))
-
+    graph, detector = Graph(kernels), spec.detector
+    layers = Layers(graph, spec.config, spec.weights, precision)
     with graph.function():
         graph.stage = "resize"
-        resized = picture_ops.resized_size(config, old_height, old_width)
-        height, width = map(graph.derived_size, ("height", "width"), resized, usual)
-        border = spec.imported.border if spec.imported else backbone.stem_border(layers)
-        pixels = graph.compute(picture_ops.network_input, picture, height, width, config=config, border=border)
-        padded = (round_up(side, config.size_divisor) + 2 * border for side in (height, width))
-
+        request = Request(graph, spec.config)
+        image = request.image(detector.backbone.border)
         graph.stage = "backbone"
-        if spec.imported:
-            stages, pyramid = [], spec.imported.pyramid(layers, Map(pixels, channels, *padded))
-        else:
-            stages = backbone.resnet(layers, Map(pixels, channels, *padded))
-            graph.stage = "fpn"
-            pyramid = backbone.fpn(layers, stages)
+        stages = parts.backbone(detector.backbone, layers, image)
+        graph.stage = "fpn"
+        scene = parts.Scene(layers, request, parts.neck(detector.neck, layers, stages))
         graph.stage = "rpn"
-        rpn_outputs = rpn.heads(layers, pyramid)
+        rpn_outputs = rpn.heads(scene, detector.rpn)
         graph.stage = "proposals"
-        proposals = rpn.proposals(layers, rpn_outputs, pyramid.strides, height, width)
+        proposals = rpn.proposals(scene, rpn_outputs)
         graph.stage = "box head"
-        head = box_head.predict(layers, pool(layers, "box", pyramid, proposals))
+        head = box_head.predict(scene, detector.stages[0], proposals)
         graph.stage = "detections"
-        found = box_head.detections(layers, head, proposals, threshold, limit, height, width)
-        sizes = (height, width, old_height, old_width)
-        corners = graph.compute(boxes.original_boxes, found.rois.tensor, *sizes, clip=config.clip_output)
-        outputs = [corners, found.scores, found.labels]
+        found = detections.detections(scene, detector.stages[-1], head.tensor, proposals)
+        boxes = detections.original_boxes(scene, found)
+        for part in detector.heads:
+            found = parts.head(part, scene, found)
+        graph.stage = "paste"
+        outputs = {"boxes": boxes, "scores": found.scores, "class_ids": found.labels, **found.added}
+        if MASKS in outputs:
+            outputs |= paste(scene, outputs[MASKS], boxes)
 
-        if layers.has("mask.logits"):
-            graph.stage = "mask head"
-            probabilities = mask_head.predict(layers, pool(layers, "mask", pyramid, found.rois), found.labels)
-            graph.stage = "paste"
-            outputs += [probabilities, *mask_head.paste(layers, probabilities, corners, old_height, old_width)]
-
-        maps = {"stages": stages, "pyramid": pyramid.maps, "rpn": rpn_outputs, "box_head": [head]}
+        maps = {"stages": stages.maps, "pyramid": scene.pyramid.maps, "rpn": rpn_outputs, "box_head": [head]}
         between = {name: [x.tensor for x in group] for name, group in maps.items()}
-        between |= {"input": [pixels], "proposals": [proposals.tensor]}
-        outputs += [tensor for name in extra_outputs for tensor in between[name]]
-        graph.finish([picture, threshold, relax.Var("max_detections", relax.ShapeType([limit]))], outputs)
+        between |= {"input": [image.tensor], "proposals": [proposals.tensor]}
+        outputs |= {f"{name}{i}": tensor for name in extra_outputs for i, tensor in enumerate(between[name])}
+        graph.finish(request.inputs, outputs)
     return graph.program()

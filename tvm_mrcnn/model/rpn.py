@@ -1,36 +1,31 @@
 """The region proposal network."""
 
-from dataclasses import dataclass
-
 from tvm_mrcnn.graph.builder import Graph, Tensor, tensor_type
-from tvm_mrcnn.graph.layers import Layers, Map
-from tvm_mrcnn.model.backbone import Pyramid
+from tvm_mrcnn.graph.layers import Map
+from tvm_mrcnn.model.parts import Rois, Scene
 from tvm_mrcnn.ops import boxes
 from tvm_mrcnn.ops.compute import Expr, round_up
 from tvm_mrcnn.ops.selection import CANDIDATE_WIDTH, SCORE, Nms, TopK
+from tvm_mrcnn.spec.layer import Layer, Role
+from tvm_mrcnn.spec.stages import ANCHORS, Rpn
 
 
-@dataclass(frozen=True)
-class Rois:
-    tensor: Tensor  # rows of (0, x1, y1, x2, y2), in the resized picture
-    count: Expr
-
-
-def heads(layers: Layers, pyramid: Pyramid) -> list[Map]:
+def heads(scene: Scene, rpn: Rpn) -> list[Map]:
     """Each level's logits, followed by its deltas."""
-    outputs, largest = [], pyramid.maps[0]
-    predictor = layers.weights("rpn.objectness", "rpn.deltas")
-    for x in pyramid.maps:
-        for name in layers.numbered("rpn.conv{}"):
-            x = layers.conv(x, name, "relu", largest=largest)
-        outputs.append(layers.conv(x, "rpn.predictor", weights=predictor, largest=largest, float32=True))
+    layers, outputs, largest = scene.layers, [], scene.pyramid.maps[0]
+    predictor, weights = Layer("rpn.predictor", Role.PREDICTOR), layers.weights(rpn.objectness, rpn.deltas)
+    for x in scene.pyramid.maps:
+        for layer in rpn.convs:
+            x = layers.conv(x, layer, "relu", largest=largest)
+        outputs.append(layers.conv(x, predictor, weights=weights, largest=largest))
     return outputs
 
 
-def proposals(layers: Layers, outputs: list[Map], strides: list[int], height: Expr, width: Expr) -> Rois:
-    graph, config, anchors = layers.graph, layers.config, layers.spec.weights["rpn.anchors"]
+def proposals(scene: Scene, outputs: list[Map]) -> Rois:
+    graph, config, anchors = scene.layers.graph, scene.layers.config, scene.layers.arrays[ANCHORS]
+    height, width = scene.request.height, scene.request.width
     per_level: list[Expr] = []
-    for head, stride in zip(outputs, strides, strict=True):
+    for head, stride in zip(outputs, scene.pyramid.strides, strict=True):
         op = TopK(int(head.tensor.ty.shape[1]), 0, anchors.shape[1])
         chosen = graph.call(op, "rpn.top_k", [head.tensor], [], tensor_type([config.rpn_pre_nms_top_n], "int32"))
         steps = [stride, stride]
@@ -39,7 +34,7 @@ def proposals(layers: Layers, outputs: list[Map], strides: list[int], height: Ex
                 round_up(s, config.size_divisor) // cells for s, cells in ((height, head.height), (width, head.width))
             ]
         per_level += [head.tensor, chosen, head.width, *steps]
-    table = graph.constant("rpn.anchors", anchors)
+    table = graph.constant(ANCHORS, anchors)
     candidates = graph.compute(boxes.proposal_candidates, table, height, width, *per_level, config=config)
     nms = Nms(config.rpn_nms_threshold, config.inclusive_boxes, len(outputs), config.rpn_level_post_nms_top_n)
     kept, found = suppress(graph, "rpn", candidates, nms, config.rpn_post_nms_top_n)

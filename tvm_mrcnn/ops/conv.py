@@ -176,9 +176,7 @@ def conv(op: Conv, tiling: Tiling) -> Compute:
 
     residual_row = pixel
     if op.residual == "upsampled":
-        residual_row = te.compute(
-            grid, lambda b, t, r: _coarse_row(*position(b, t, r), out_height, out_width), "coarse"
-        )
+        residual_row = te.compute(grid, lambda b, t, r: coarse_row(*position(b, t, r), out_height, out_width), "coarse")
 
     def finish(b: Expr, t: Expr, r: Expr, p: Expr, k: Expr) -> Expr:
         value = epilogue(product[b, t, r, p, k], residual_row(b, t, r), p * panel + k)
@@ -253,7 +251,7 @@ def _columns(
     )
 
 
-def _coarse_row(image: Expr, y: Expr, x: Expr, height: Expr, width: Expr) -> Expr:
+def coarse_row(image: Expr, y: Expr, x: Expr, height: Expr, width: Expr) -> Expr:
     coarse_height, coarse_width = (i64(ceil_div(side, 2)) for side in (height, width))
     line = image * coarse_height + tirx.truncdiv(y * coarse_height, height)
     return line * coarse_width + tirx.truncdiv(x * coarse_width, width)

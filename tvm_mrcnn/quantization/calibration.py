@@ -10,11 +10,11 @@ from pathlib import Path
 import numpy as np
 
 from tvm_mrcnn.errors import InputError
-from tvm_mrcnn.quantization.policy import Statistics
+from tvm_mrcnn.quantization.policy import LEVELS, Statistics
 from tvm_mrcnn.runtime.engine import Engine
 from tvm_mrcnn.runtime.pictures import PICTURE_SUFFIXES, read_picture
+from tvm_mrcnn.spec.layer import Layer, Role
 
-PYRAMID = "fpn.output"  # how the names of the levels' layers begin
 _MOST_PICTURES = 120  # more no longer move the ranges
 _HELD_OUT_EVERY = 5
 _ROWS_FOR_MEANS = 2048  # of each map; peaks are taken over all rows
@@ -53,15 +53,15 @@ def find_photos(folder: Path, channels: int, notice: Callable[[str], None]) -> P
 def observe_layers(
     artifact: Path,
     pictures: Sequence[Path],
-    note: Callable[[int, str, np.ndarray], None],
+    note: Callable[[int, Layer, np.ndarray], None],
     score_threshold: float,
     max_detections: int,
 ) -> None:
-    """Show `note` each convolution's output, with the picture's index and the layer's name."""
+    """Show `note` the output of each layer that has declared its role, with the image's index."""
 
     def pass_on(index: int, call: dict, output: np.ndarray) -> None:
-        if call["flops_per_row"] and len(output):
-            note(index, call["layer"], output)
+        for name, role, section in call.get("roles", ()) if len(output) else ():
+            note(index, Layer(name, Role(role), section), output)
 
     with contextlib.closing(Engine(artifact)) as engine:
         for index, path in enumerate(pictures):
@@ -73,17 +73,16 @@ def measure(artifact: Path, pictures: Sequence[Path]) -> dict[str, Statistics]:
     """The statistics of each convolution's output, by layer."""
     seen: dict[str, list[Statistics]] = {}
 
-    def note(_picture: int, layer: str, output: np.ndarray) -> None:
+    def note(_picture: int, layer: Layer, output: np.ndarray) -> None:
         some = output[:: len(output) // _ROWS_FOR_MEANS | 1].astype(np.float64)
         peak = np.maximum(output.max(0), -output.min(0))
-        seen.setdefault(layer, []).append(Statistics(peak, some.mean(0), np.square(some).mean(0), len(output)))
+        seen.setdefault(LEVELS if layer.role is Role.LEVEL else layer.name, []).append(
+            Statistics(peak, some.mean(0), np.square(some).mean(0), len(output))
+        )
 
     # With no threshold, the mask head runs on every picture, however little is found.
     observe_layers(artifact, pictures, note, score_threshold=0, max_detections=20)
-    # RoI pooling mixes the pyramid's levels, and the RPN's weights serve them all, so they share their steps.
-    levels = [layer for layer in seen if layer.startswith(PYRAMID)]
-    pyramid = [sample for layer in levels for sample in seen[layer]]
-    return {layer: _pooled(layer, pyramid if layer in levels else samples) for layer, samples in seen.items()}
+    return {layer: _pooled(layer, samples) for layer, samples in seen.items()}
 
 
 def _pooled(layer: str, samples: Sequence[Statistics]) -> Statistics:

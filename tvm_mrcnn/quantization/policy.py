@@ -1,13 +1,19 @@
-"""The type in which each layer stores its output, and which layers multiply in float32 all the same."""
+"""The one policy for reduced precision: from a layer's role to the type of its output and of its products."""
 
 import math
-import re
-from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
-from tvm_mrcnn.ops.coding import BFLOAT16, LARGEST_CODE, quantised
+from tvm_mrcnn.graph.precision import FLOAT, Storage, Weights
+from tvm_mrcnn.ops.coding import BFLOAT16, LARGEST_CODE, Coding, quantised
+from tvm_mrcnn.ops.conv import Conv
+from tvm_mrcnn.spec.layer import Layer, Role
+from tvm_mrcnn.spec.parts import Backbone
+
+# RoI pooling mixes the pyramid's levels, and the RPN's weights serve them all, so they share their statistics.
+LEVELS = "the pyramid's levels"
 
 
 @dataclass(frozen=True)
@@ -21,16 +27,8 @@ class Statistics:
 
 
 @dataclass(frozen=True)
-class Storage:
-    dtype: str
-    steps: np.ndarray | None = None  # per channel: what a stored 1 stands for
+class Calibrated(Storage):
     statistics: Statistics | None = None
-
-    def unit(self, channels: int) -> np.ndarray:
-        return np.ones(channels, np.float32) if self.steps is None else self.steps
-
-
-FLOAT = Storage("float32")
 
 
 @dataclass
@@ -38,14 +36,25 @@ class Reduced:
     """bfloat16, or with `statistics`, 8 bits wherever they keep rounding noise far below the signal."""
 
     statistics: Mapping[str, Statistics] | None = None
-    float_parts: tuple[str, ...] = ()  # layers and whole stages whose outputs stay float32
+    float_parts: tuple[str, ...] = ()  # the backbone's sections whose outputs stay float32
     kept_float: set[str] = field(default_factory=set)  # the other layers that are found to be sensitive
 
-    def storage(self, layer: str, activation: str, channels: int) -> Storage:
-        if within(layer, self.float_parts):
+    def storage(self, layer: Layer, activation: str, channels: int) -> Storage:
+        if layer.role not in (Role.HIDDEN, Role.LEVEL) or layer.section in self.float_parts:
             return FLOAT
+        return self._narrow(LEVELS if layer.role is Role.LEVEL else layer.name, activation, channels)
+
+    def convolution(
+        self, layer: Layer, op: Conv, weights: Weights, source: Storage, added: Storage, result: Storage
+    ) -> tuple[Conv, Weights]:
+        weight, bias, sensitive = self.folded(layer.name, *weights, source, result, layer.role is Role.PREDICTOR)
+        return replace(op, dtype=source.dtype, coding=Coding(result.dtype, added.dtype, sensitive)), (weight, bias)
+
+    def _narrow(self, layer: str, activation: str, channels: int) -> Storage:
         if self.statistics is None:
             return Storage(BFLOAT16)
+        if activation not in ("none", "relu"):  # a step folds into the weights through no other
+            return FLOAT
         if layer not in self.statistics:  # calibration never reached it
             self.kept_float.add(layer)
             return FLOAT
@@ -56,7 +65,7 @@ class Reduced:
         if decibels(seen.power.sum(), (steps**2).sum() / 12) < _LEAST_DECIBELS:
             self.kept_float.add(layer)
             return FLOAT
-        return Storage(dtype, steps, seen)
+        return Calibrated(dtype, steps, seen)
 
     def folded(
         self, layer: str, weight: np.ndarray, bias: np.ndarray, source: Storage, result: Storage, exact: bool
@@ -65,7 +74,7 @@ class Reduced:
         sensitive = exact
         if result.steps is not None:
             weight, bias = weight / result.steps[:, None, None, None], bias / result.steps
-        if source.steps is not None and source.statistics is not None:
+        if isinstance(source, Calibrated) and source.steps is not None and source.statistics is not None:
 
             def spread(values: np.ndarray) -> np.ndarray:
                 """A value per input channel, laid out as the weight is."""
@@ -90,23 +99,18 @@ class Reduced:
 class Uncalibrated(Reduced):
     """The kernels of an int8 build in which no layer is sensitive, for tuning. Their weights mean nothing."""
 
-    def storage(self, layer: str, activation: str, channels: int) -> Storage:
+    def _narrow(self, layer: str, activation: str, channels: int) -> Storage:
         return Storage(_code_type(activation))
 
 
-def without_photos(precision: str, weight_names: Iterable[str]) -> Reduced | None:
+def without_photos(precision: str, backbone: Backbone) -> Reduced | None:
     """All that bf16 needs, and what gives a model the kernels of int8."""
     if precision != "bf16":
         return Uncalibrated() if precision == "int8" else None
     # Noise moves a deformable layer's sampling positions, which makes more noise. So it may only start late.
-    stages = [
-        int(found[1]) for name in weight_names if (found := re.fullmatch(r"stage(\d+)\..*\.offset\.weight", name))
-    ]
-    return Reduced(float_parts=("stem", *map("stage{}".format, range(max(stages)))) if stages else ())
-
-
-def within(name: str, parts: tuple[str, ...]) -> bool:
-    return f"{name}.".startswith(tuple(f"{part}." for part in parts))
+    sections = backbone.sections
+    last = max((i for i, section in enumerate(sections) if any(layer.offsets for layer in section.layers)), default=0)
+    return Reduced(float_parts=tuple(section.name for section in sections[:last]))
 
 
 def _code_type(activation: str) -> str:

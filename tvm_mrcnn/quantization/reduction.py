@@ -47,10 +47,10 @@ class Reduction:
 
     def __init__(self, spec: ModelSpec, precision: str, folder: Path | None, notice: Callable[[str], None]) -> None:
         check_calibration(precision, folder)
-        self._precision, self._notice, self._weights = precision, notice, spec.weights
+        self._precision, self._notice, self._spec = precision, notice, spec
         self._photos = None if folder is None else calibration.find_photos(folder, len(spec.config.pixel_mean), notice)
         self._expected: list[Detections] = []
-        self.plan = without_photos(precision, spec.weights)  # at int8, `calibrate` replaces it
+        self.plan = without_photos(precision, spec.detector.backbone)  # at int8, `calibrate` replaces it
 
     def calibrate(self, build: Build, beside: Path, progress: Callable[[str], None]) -> None:
         if self.plan and self.plan.float_parts:
@@ -80,7 +80,7 @@ class Reduction:
             build(here, "int8", folder, plan)
             return folder
 
-        return sensitivity.quiet_plan(statistics, self._weights, pictures, yardstick, trial)
+        return sensitivity.quiet_plan(statistics, sensitivity.float_parts(self._spec), pictures, yardstick, trial)
 
     def with_agreement(
         self, manifest: Manifest, folder: Path, build: Build, progress: Callable[[str], None]

@@ -10,8 +10,10 @@ from pathlib import Path
 
 import numpy as np
 
-from tvm_mrcnn.quantization.calibration import PYRAMID, observe_layers
-from tvm_mrcnn.quantization.policy import Reduced, Statistics, decibels, within
+from tvm_mrcnn.quantization.calibration import observe_layers
+from tvm_mrcnn.quantization.policy import Reduced, Statistics, decibels
+from tvm_mrcnn.spec import ModelSpec
+from tvm_mrcnn.spec.layer import Layer, Role
 
 # Of the pyramid's signal over its noise. At 23 dB about 90% of detections keep a partner, which is the least allowed.
 _LEAST_DECIBELS = 24
@@ -24,15 +26,18 @@ Pyramids = list[list[np.ndarray]]  # by picture and level
 
 def quiet_plan(
     statistics: Mapping[str, Statistics],
-    weights: Mapping[str, np.ndarray],
+    options: Sequence[tuple[str, ...]],
     pictures: Sequence[Path],
     yardstick: Path,
     build: Callable[[Reduced], Path],
 ) -> Reduced:
-    """The first plan whose pyramid is close enough to that of the float32 `yardstick`, or else the last."""
+    """The first plan whose pyramid is close enough to that of the float32 `yardstick`, or else the last.
+
+    `options` are the `float_parts` to try.
+    """
     pictures = pictures[:: -(-len(pictures) // _PICTURES)]
     expected = _pyramids(yardstick, pictures, None)
-    *trials, last = (Reduced(statistics, parts) for parts in float_parts(weights))
+    *trials, last = (Reduced(statistics, parts) for parts in options)
     for plan in trials:
         found = _pyramids(build(plan), pictures, plan)
         if np.median([_clarity(*pair) for pair in zip(found, expected, strict=True)]) >= _LEAST_DECIBELS:
@@ -40,21 +45,23 @@ def quiet_plan(
     return last
 
 
-def float_parts(weights: Mapping[str, np.ndarray]) -> list[tuple[str, ...]]:
+def float_parts(spec: ModelSpec) -> list[tuple[str, ...]]:
     """Ever longer beginnings of the backbone, from none of it."""
-    stages = itertools.takewhile(lambda stage: f"{stage}.0.conv1.weight" in weights, map("stage{}".format, range(9)))
-    # The first shortcut hands the stem's output on to the whole stage, so the two go together.
-    options = [(), ("stem", "stage0.0.shortcut") if "stage0.0.shortcut.weight" in weights else ("stem",)]
-    options += [("stem", *first) for first in itertools.accumulate((stage,) for stage in stages)]
-    most = _FLOAT_SHARE * sum(weight.size for weight in weights.values())
-    return [parts for parts in options if sum(w.size for name, w in weights.items() if within(name, parts)) <= most]
+    sections, most = spec.detector.backbone.sections, _FLOAT_SHARE * sum(array.size for array in spec.weights.values())
+
+    def size(layer: Layer | None) -> int:
+        own = [spec.weights.get(f"{layer.name}.{part}", ()) for part in ("weight", "bias")] if layer else []
+        return sum(map(np.size, own)) + (size(layer.offsets) if layer else 0)
+
+    totals = itertools.accumulate((sum(map(size, section.layers)) for section in sections), initial=0)
+    return [tuple(section.name for section in sections[:n]) for n, total in enumerate(totals) if total <= most]
 
 
 def _pyramids(artifact: Path, pictures: Sequence[Path], plan: Reduced | None) -> Pyramids:
     pyramids: Pyramids = [[] for _ in pictures]
 
-    def note(picture: int, layer: str, output: np.ndarray) -> None:
-        if layer.startswith(PYRAMID):
+    def note(picture: int, layer: Layer, output: np.ndarray) -> None:
+        if layer.role is Role.LEVEL:
             channels = output.shape[1]
             unit = plan.storage(layer, "none", channels).unit(channels) if plan else np.float32(1)
             pyramids[picture].append(output[:: len(output) // _ROWS | 1] * unit)

@@ -12,13 +12,14 @@ from pathlib import Path
 import numpy as np
 import torch
 from torch import nn
+from torchvision.models import resnet
 from torchvision.models.detection import FasterRCNN, MaskRCNN
 from torchvision.models.detection.anchor_utils import AnchorGenerator
 from torchvision.models.detection.backbone_utils import BackboneWithFPN
 from torchvision.models.detection.faster_rcnn import FastRCNNConvFCHead, TwoMLPHead
 from torchvision.models.detection.mask_rcnn import MaskRCNNHeads
 from torchvision.models.detection.rpn import RPNHead
-from torchvision.models.resnet import BasicBlock, Bottleneck, ResNet
+from torchvision.models.resnet import BasicBlock, Bottleneck
 from torchvision.ops import FrozenBatchNorm2d, MultiScaleRoIAlign
 
 from tvm_mrcnn import checkpoints
@@ -32,6 +33,10 @@ from tvm_mrcnn.config import ModelConfig
 from tvm_mrcnn.errors import CheckpointError
 from tvm_mrcnn.reference.deformable import make_deformable
 from tvm_mrcnn.spec import ModelSpec
+from tvm_mrcnn.spec.backbones.resnet import ResNet
+from tvm_mrcnn.spec.heads.masks import MaskHead
+from tvm_mrcnn.spec.layer import Layer, Shapes, indices
+from tvm_mrcnn.spec.necks.fpn import Fpn
 
 State = Mapping[str, torch.Tensor]
 
@@ -39,7 +44,7 @@ State = Mapping[str, torch.Tensor]
 _FIXED_SETTINGS = (
     "resize_rule interpolation channel_order pixel_range stride_in_1x1 anchor_step rpn_level_post_nms_top_n "
     "rpn_min_size_strict inclusive_boxes clamp_shrinking box_pool_aligned mask_pool_aligned box_min_size keep_ties "
-    "clip_output first_class_id mask_paste"
+    "clip_output first_class_id mask_paste stage_strides stage_dilations class_agnostic_nms soft_nms"
 )
 
 
@@ -100,7 +105,7 @@ def from_spec(spec: ModelSpec) -> FasterRCNN:
     _check_settings(spec.config)
     classes = len(spec.class_names)
     state = {}
-    for layer, module in module_names(spec.weights).items():
+    for layer, module in module_names(spec).items():
         for part in ("weight", "bias"):
             tensor = torch.tensor(spec.weights[f"{layer}.{part}"])
             if rows := {"box.deltas": 4, "mask.logits": 1}.get(layer):
@@ -110,36 +115,61 @@ def from_spec(spec: ModelSpec) -> FasterRCNN:
     return from_state(state, spec.config)
 
 
-def module_names(canonical_keys: Iterable[str]) -> dict[str, str]:
+def module_names(spec: ModelSpec) -> dict[str, str]:
     """For each canonical layer, the name of the module that holds it in the model of `from_spec`."""
-    layers = sorted({key.removesuffix(".weight") for key in canonical_keys if key.endswith(".weight")})
-    if any(re.search(r"\.pool\d", layer) for layer in layers):
-        raise CheckpointError("torchvision's Mask R-CNN cannot be given deformable pooling with layers for each level.")
+    detector = spec.detector
+    backbone, neck, rpn, (box, *later), heads = (
+        detector.backbone,
+        detector.neck,
+        detector.rpn,
+        detector.stages,
+        detector.heads,
+    )
+    masks = [head for head in heads if isinstance(head, MaskHead)]
+    if not (isinstance(backbone, ResNet) and isinstance(neck, Fpn)) or later or len(masks) < len(heads):
+        raise CheckpointError(f"torchvision cannot build this {spec.detector.summary}.")
     names = {
-        "stem": "backbone.body.conv1",
-        "rpn.objectness": "rpn.head.cls_logits",
-        "rpn.deltas": "rpn.head.bbox_pred",
-        "box.scores": "roi_heads.box_predictor.cls_score",
-        "box.deltas": "roi_heads.box_predictor.bbox_pred",
-        "mask.upsample": "roi_heads.mask_predictor.conv5_mask",
-        "mask.logits": "roi_heads.mask_predictor.mask_fcn_logits",
+        backbone.stem[0]: "backbone.body.conv1",
+        rpn.objectness: "rpn.head.cls_logits",
+        rpn.deltas: "rpn.head.bbox_pred",
+        box.scores: "roi_heads.box_predictor.cls_score",
+        box.deltas: "roi_heads.box_predictor.bbox_pred",
     }
-    for layer in layers:
-        if block := re.fullmatch(r"stage(\d)\.(\d+)\.(.+)", layer):
-            part = block[3].replace("shortcut", "downsample.0").replace("offset", "conv_offset")
-            names[layer] = f"backbone.body.layer{int(block[1]) + 1}.{block[2]}.{part}"
-        elif branch := re.fullmatch(r"(box|mask)\.pool\.(offset|mask)(\d)", layer):
-            names[layer] = f"roi_heads.{branch[1]}_roi_pool.{branch[2]}_fc.{2 * int(branch[3])}"
-    for level, stage in enumerate(_indices(layers, r"fpn\.lateral(\d)")):
-        names[f"fpn.lateral{stage}"] = f"backbone.fpn.inner_blocks.{level}.0"
-        names[f"fpn.output{stage}"] = f"backbone.fpn.layer_blocks.{level}.0"
-    for ours, theirs in (("rpn", "rpn.head.conv"), ("box", "roi_heads.box_head"), ("mask", "roi_heads.mask_head")):
-        names |= {f"{ours}.conv{i}": f"{theirs}.{i}.0" for i in _indices(layers, rf"{ours}\.conv(\d+)")}
-    convs, linears = len(_indices(layers, r"box\.conv(\d+)")), _indices(layers, r"box\.fc(\d+)")
-    for i in linears:
-        name = f"fc{6 + i}" if (convs, len(linears)) == (0, 2) else convs + 1 + 2 * i
-        names[f"box.fc{i}"] = f"roi_heads.box_head.{name}"
-    return {layer: names[layer] for layer in layers}
+
+    def add(layers: Iterable[Layer | None], pattern: str, first: int = 0, step: int = 1) -> None:
+        names.update({layer: pattern.format(first + step * i) for i, layer in enumerate(layers) if layer})
+
+    for stage, blocks in enumerate(backbone.stages, 1):
+        for index, block in enumerate(blocks):
+            add(block.convs, f"backbone.body.layer{stage}.{index}.conv{{}}", 1)
+            add((layer.offsets for layer in block.convs), f"backbone.body.layer{stage}.{index}.conv{{}}.conv_offset", 1)
+            add([block.shortcut], f"backbone.body.layer{stage}.{index}.downsample.0")
+    add(neck.laterals, "backbone.fpn.inner_blocks.{}.0")
+    add(neck.outputs, "backbone.fpn.layer_blocks.{}.0")
+    add(rpn.convs, "rpn.head.conv.{}.0")
+    add(box.convs, "roi_heads.box_head.{}.0")
+    if (len(box.convs), len(box.fcs)) == (0, 2):
+        add(box.fcs, "roi_heads.box_head.fc{}", 6)
+    else:
+        add(box.fcs, "roi_heads.box_head.{}", len(box.convs) + 1, 2)
+    for mask in masks:
+        add(mask.convs, "roi_heads.mask_head.{}.0")
+        names |= {
+            mask.upsample: "roi_heads.mask_predictor.conv5_mask",
+            mask.logits: "roi_heads.mask_predictor.mask_fcn_logits",
+        }
+    for pooler in (box.pooler, *(mask.pooler for mask in masks)):
+        if pooler.per_level:
+            raise CheckpointError(
+                "torchvision's Mask R-CNN cannot be given deformable pooling with layers for each level."
+            )
+        for branches in pooler.branches:
+            add(branches.offset, f"roi_heads.{pooler.head}_roi_pool.offset_fc.{{}}", step=2)
+            add(branches.mask, f"roi_heads.{pooler.head}_roi_pool.mask_fc.{{}}", step=2)
+    found = {layer.name: module for layer, module in names.items()}
+    if others := Shapes.of(spec.weights).names - found.keys():
+        raise CheckpointError(f"torchvision's Mask R-CNN has no place for {min(others)}.")
+    return dict(sorted(found.items()))
 
 
 def _check_settings(config: ModelConfig) -> None:
@@ -155,10 +185,6 @@ def _current_name(key: str) -> str:
     return re.sub(r"mask_head\.mask_fcn(\d+)\.", lambda old: f"mask_head.{int(old[1]) - 1}.0.", key)
 
 
-def _indices(keys: Iterable[str], pattern: str) -> list[int]:
-    return sorted({int(found[1]) for key in keys if (found := re.match(pattern, key))})
-
-
 def _skeleton(state: State, config: ModelConfig) -> FasterRCNN:
     """A model with the right layers, and a norm wherever one can be. `_fit_layers` gives them their widths."""
     backbone = _backbone(state)
@@ -171,7 +197,7 @@ def _skeleton(state: State, config: ModelConfig) -> FasterRCNN:
         "size_divisible": config.size_divisor,
         "image_mean": list(config.pixel_mean),
         "image_std": list(config.pixel_std),
-        "rpn_head": RPNHead(1, 1, len(_indices(state, r"rpn\.head\.conv\.(\d+)"))),
+        "rpn_head": RPNHead(1, 1, len(indices(state, r"rpn\.head\.conv\.(\d+)"))),
         "rpn_pre_nms_top_n_test": config.rpn_pre_nms_top_n,
         "rpn_post_nms_top_n_test": config.rpn_post_nms_top_n,
         "rpn_nms_thresh": config.rpn_nms_threshold,
@@ -190,7 +216,7 @@ def _skeleton(state: State, config: ModelConfig) -> FasterRCNN:
     pool = MultiScaleRoIAlign(
         levels, config.mask_pool_size, config.mask_sampling_ratio, canonical_scale=canonical_scale
     )
-    head = MaskRCNNHeads(1, [1] * len(_indices(state, r"roi_heads\.mask_head\.(\d+)")), 1, nn.BatchNorm2d)
+    head = MaskRCNNHeads(1, [1] * len(indices(state, r"roi_heads\.mask_head\.(\d+)")), 1, nn.BatchNorm2d)
     return MaskRCNN(backbone, mask_roi_pool=pool, mask_head=head, **arguments)
 
 
@@ -206,14 +232,14 @@ def _canonical_scale(config: ModelConfig, backbone: BackboneWithFPN) -> float:
 
 
 def _backbone(state: State) -> BackboneWithFPN:
-    depths = [len(_indices(state, rf"backbone\.body\.layer{stage}\.(\d+)")) for stage in (1, 2, 3, 4)]
+    depths = [len(indices(state, rf"backbone\.body\.layer{stage}\.(\d+)")) for stage in (1, 2, 3, 4)]
     is_bottleneck = "backbone.body.layer1.0.conv3.weight" in state
-    body = ResNet(Bottleneck if is_bottleneck else BasicBlock, depths)
+    body = resnet.ResNet(Bottleneck if is_bottleneck else BasicBlock, depths)
     for name, block in body.named_modules():
         if isinstance(block, BasicBlock | Bottleneck):
             projects = f"backbone.body.{name}.downsample.0.weight" in state
             block.downsample = nn.Sequential(nn.Conv2d(1, 1, 1, block.stride), nn.BatchNorm2d(1)) if projects else None
-    levels = len(_indices(state, r"backbone\.fpn\.inner_blocks\.(\d+)"))
+    levels = len(indices(state, r"backbone\.fpn\.inner_blocks\.(\d+)"))
     stages = [stage for stage, depth in enumerate(depths, 1) if depth][-levels:]
     returned = {f"layer{stage}": str(level) for level, stage in enumerate(stages)}
     return BackboneWithFPN(body, returned, [1] * levels, 1, norm_layer=nn.BatchNorm2d)
@@ -222,8 +248,8 @@ def _backbone(state: State) -> BackboneWithFPN:
 def _box_head(state: State) -> nn.Module:
     if "roi_heads.box_head.fc6.weight" in state:
         return TwoMLPHead(1, 1)
-    convs = _indices(state, r"roi_heads\.box_head\.(\d+)\.0\.weight")
-    linears = _indices(state, r"roi_heads\.box_head\.(\d+)\.weight")
+    convs = indices(state, r"roi_heads\.box_head\.(\d+)\.0\.weight")
+    linears = indices(state, r"roi_heads\.box_head\.(\d+)\.weight")
     return FastRCNNConvFCHead((1, 1, 1), [1] * len(convs), [1] * len(linears), nn.BatchNorm2d)
 
 

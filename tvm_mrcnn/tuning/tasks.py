@@ -12,6 +12,7 @@ from tvm import relax
 from tvm_mrcnn.compiler import logs
 from tvm_mrcnn.compiler.dispatch import Dispatcher
 from tvm_mrcnn.graph.builder import Program
+from tvm_mrcnn.importers.arrays import ArrayGraph
 from tvm_mrcnn.model import detector
 from tvm_mrcnn.ops.compute import CHANNEL_MULTIPLE, round_up
 from tvm_mrcnn.ops.conv import Conv
@@ -74,10 +75,13 @@ def single_task(name: str, op: Conv | RoiPool, sizes: Sizes, target: Target) -> 
     return Task(name, op, rows, backend_for(target).default_knobs(op, rows, target), ((sizes, 1),))
 
 
-def model_tasks(spec: ModelSpec, target: Target, precision: str) -> list[Task]:
+def model_tasks(spec: ModelSpec | ArrayGraph, target: Target, precision: str) -> list[Task]:
     """Named after their first layers, the most work first."""
-    recorder = _Recorder(Dispatcher(target, precision).dtype)
-    program = detector.build(spec, recorder, reduced=without_photos(precision, spec.weights))
+    recorder = _Recorder(Dispatcher(target, precision))
+    if isinstance(spec, ArrayGraph):
+        program = spec.program(recorder)
+    else:
+        program = detector.build(spec, recorder, precision=without_photos(precision, spec.detector.backbone))
     calls: dict[tuple[Any, int], Counter[Sizes]] = defaultdict(Counter)
     layers: dict[tuple[Any, int], str] = {}
     for asked, call, (scalars, rows) in zip(recorder.asked, program.calls, _usual_calls(program), strict=True):
@@ -93,10 +97,10 @@ def model_tasks(spec: ModelSpec, target: Target, precision: str) -> list[Task]:
 
 
 class _Recorder:
-    """A `Backend` that notes what it is asked for, and spends no time on kernels or weights."""
+    """`Kernels` that notes what it is asked for, and spends no time on kernels or weights."""
 
-    def __init__(self, dtype: str) -> None:
-        self.dtype = dtype
+    def __init__(self, real: Dispatcher) -> None:
+        self.dtype, self.serves = real.dtype, real.serves
         self.asked: list[tuple[Any, int] | None] = []
 
     def kernel(self, op: Any, rows: int) -> Kernel:

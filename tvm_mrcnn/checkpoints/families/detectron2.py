@@ -122,7 +122,7 @@ _SECTIONS = "BACKBONE RESNETS FPN PROPOSAL_GENERATOR ANCHOR_GENERATOR RPN ROI_HE
 
 
 def _read_settings(settings: Settings, layers: Layers, checkpoint: Checkpoint, path: Path | None) -> None:
-    strides = layers.architecture.strides
+    strides = settings.detector.neck.strides
     settings.assume(roi_level_bounds=level_bounds(strides[:-1], 224, 1e-8), size_divisor=strides[-2])
     settings.read("bn_eps", lambda: 1e-5)  # no config can change it
     if path is None:
@@ -137,7 +137,7 @@ def _read_settings(settings: Settings, layers: Layers, checkpoint: Checkpoint, p
 
 
 def _assume_stock(settings: Settings, layers: Layers, checkpoint: Checkpoint) -> None:
-    resnext = is_resnext(layers)
+    resnext = is_resnext(settings, layers)
     if resnext:
         settings.assume(stride_in_1x1=False, pixel_std=(57.375, 57.12, 58.395))
     for name in ("pixel_mean", "pixel_std"):

@@ -6,7 +6,6 @@ from typing import Any
 
 import numpy as np
 
-from tvm_mrcnn.checkpoints.architecture import Architecture
 from tvm_mrcnn.checkpoints.claims import Claims
 from tvm_mrcnn.checkpoints.configs import yaml_file
 from tvm_mrcnn.checkpoints.configs.values import Section
@@ -17,6 +16,7 @@ from tvm_mrcnn.checkpoints.layers import Layers
 from tvm_mrcnn.checkpoints.messages import listed
 from tvm_mrcnn.checkpoints.settings import Settings
 from tvm_mrcnn.errors import CheckpointError
+from tvm_mrcnn.spec.layer import count
 
 _ANCHOR_BUFFER = "rpn.anchor_generator.cell_anchors."
 
@@ -95,7 +95,7 @@ _C4_HEAD = "ResNet50Conv5ROIFeatureExtractor"
 
 def _keys(state: Mapping[str, np.ndarray]) -> KeyMap:
     box = "roi_heads.box.feature_extractor"
-    positions = range(0, Architecture(state).count(rf"{box}\.xconvs\.(\d{{1,3}})\."), 2)  # a ReLU follows each
+    positions = range(0, count(state, rf"{box}\.xconvs\.(\d{{1,3}})\."), 2)  # a ReLU follows each
     return KeyMap(
         ("backbone.body.stem.conv1", "stem"),
         ("backbone.body.stem.bn1", "stem.norm"),
@@ -121,7 +121,7 @@ def _keys(state: Mapping[str, np.ndarray]) -> KeyMap:
 
 
 def _read_settings(settings: Settings, layers: Layers, checkpoint: Checkpoint, path: Path | None) -> None:
-    strides = layers.architecture.strides
+    strides = settings.detector.neck.strides
     settings.assume(roi_level_bounds=level_bounds(strides[:-1], 224, 1e-6))
     settings.read("bn_eps", lambda: 0)  # its frozen BatchNorm adds none
     if path is None:
@@ -139,9 +139,9 @@ def _read_settings(settings: Settings, layers: Layers, checkpoint: Checkpoint, p
 
 
 def _assume_stock(settings: Settings, layers: Layers) -> None:
-    resnext = is_resnext(layers)
+    resnext = is_resnext(settings, layers)
     settings.assume(stride_in_1x1=not resnext)
-    if not layers.architecture.series("box.conv"):
+    if not settings.detector.stages[0].convs:
         settings.required_layers.add("box.fc1")
     model = "X-101" if resnext else "R-50"
     settings.notes.append(f"With no --config, the settings are those of maskrcnn-benchmark's stock {model}-FPN config.")

@@ -81,7 +81,7 @@ def _pooling(extractor: str, head: str) -> list[tuple[str, str]]:
 def _read_settings(settings: Settings, layers: Layers, checkpoint: Checkpoint, path: Path | None) -> None:
     if any(key.startswith("bbox_head.fc_cls.") for key in checkpoint.state):
         raise CheckpointError("This is a checkpoint of MMDetection 1.x, whose box conventions are not supported.")
-    settings.assume(roi_level_bounds=mmdet_model.level_bounds(56, len(layers.architecture.pyramid)))
+    settings.assume(roi_level_bounds=mmdet_model.level_bounds(56, settings.detector.neck.pooled))
     config = _config(checkpoint.meta, path)
     if config is None:
         settings.notes.append(

@@ -40,7 +40,7 @@ def read(settings: Settings, config: Section, layers: Layers) -> None:
         if not any(model.sections(part)):
             raise model.refusal(part, "a model without one is not a Mask R-CNN on an FPN")
     epsilons = _read_backbone(settings, model.section("backbone"), layers)
-    epsilons |= _read_neck(model, layers)
+    epsilons |= _read_neck(settings, model)
     _read_rpn(settings, model.section("rpn_head"), layers)
     epsilons |= _read_heads(settings, model.section("roi_head"), layers)
     if len(epsilons) > 1:
@@ -62,7 +62,7 @@ def _norm_epsilons(part: Section, always: bool = False) -> set[Any]:
 
 def _read_backbone(settings: Settings, backbone: Section, layers: Layers) -> set[Any]:
     backbone.allow_kind("ResNet", "ResNeXt")
-    stages = len(layers.architecture.blocks)
+    stages = len(settings.detector.backbone.strides)
     shapes = "depth in_channels stem_channels base_channels groups base_width out_indices num_stages strides dilations"
     others = "style dcn stage_with_dcn conv_cfg norm_cfg frozen_stages norm_eval with_cp zero_init_residual"
     check_keys(backbone, f"{shapes} {others}", deep_stem=False, avg_down=False)
@@ -82,7 +82,7 @@ def _read_backbone(settings: Settings, backbone: Section, layers: Layers) -> set
     return epsilons
 
 
-def _read_neck(model: Section, layers: Layers) -> set[Any]:
+def _read_neck(settings: Settings, model: Section) -> set[Any]:
     neck, *others = model.sections("neck")
     for part in (neck, *others):
         part.allow_kind("FPN")
@@ -91,7 +91,7 @@ def _read_neck(model: Section, layers: Layers) -> set[Any]:
     free = "in_channels out_channels num_outs start_level end_level conv_cfg norm_cfg no_norm_on_lateral upsample_cfg"
     check_keys(neck, f"{free} relu_before_extra_convs extra_convs_on_inputs", add_extra_convs=False)
     neck.allow("upsample_cfg", {"mode": "nearest"}, {"mode": "nearest", "scale_factor": 2})
-    neck.allow("num_outs", len(layers.architecture.strides))
+    neck.allow("num_outs", len(settings.detector.neck.strides))
     return _norm_epsilons(neck)
 
 
@@ -103,7 +103,7 @@ def _read_rpn(settings: Settings, rpn: Section, layers: Layers) -> None:
     _read_coder(settings, rpn.section("bbox_coder"), "rpn_delta_weights")
     Claims(rpn, layers).series("num_convs", rpn.get("num_convs", 1), "rpn.conv")
 
-    anchors, strides = rpn.section("anchor_generator"), layers.architecture.strides
+    anchors, strides = rpn.section("anchor_generator"), settings.detector.neck.strides
     anchors.allow_kind("AnchorGenerator")
     free = "strides ratios scales base_sizes octave_base_scale scales_per_octave center_offset use_box_type"
     check_keys(anchors, free, scale_major=True)
@@ -139,7 +139,7 @@ def _read_heads(settings: Settings, roi_head: Section, layers: Layers) -> set[An
     box_extractor, mask_head = roi_head.section("bbox_roi_extractor"), roi_head.section("mask_head")
     epsilons = _read_box_head(settings, roi_head.section("bbox_head"), layers)
     box_extractor.allow_kind("SingleRoIExtractor")
-    levels = box_extractor.leading("featmap_strides", layers.architecture.strides)
+    levels = box_extractor.leading("featmap_strides", settings.detector.neck.strides)
     _read_extractor(settings, box_extractor, "box", layers, levels)
     settings.read("roi_level_bounds", lambda: level_bounds(box_extractor.get("finest_scale", 56), levels))
     if mask_head:
@@ -189,7 +189,7 @@ def _read_mask_head(head: Section, layers: Layers) -> set[Any]:
 def _read_extractor(settings: Settings, extractor: Section, head: str, layers: Layers, levels: int) -> None:
     extractor.allow_kind("SingleRoIExtractor")
     check_keys(extractor, "roi_layer out_channels featmap_strides finest_scale")
-    extractor.allow("featmap_strides", layers.architecture.strides[:levels])
+    extractor.allow("featmap_strides", settings.detector.neck.strides[:levels])
     layer = extractor.section("roi_layer")
     kind = layer.allow_kind(*_POOL_BRANCHES)
     free = "output_size out_size sampling_ratio sample_num"

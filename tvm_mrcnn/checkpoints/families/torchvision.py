@@ -6,13 +6,13 @@ from pathlib import Path
 
 import numpy as np
 
-from tvm_mrcnn.checkpoints.architecture import Architecture
 from tvm_mrcnn.checkpoints.family import Family, centred, first_pyramid_stage, level_bounds
 from tvm_mrcnn.checkpoints.formats.state import Checkpoint
 from tvm_mrcnn.checkpoints.keymap import KeyMap
 from tvm_mrcnn.checkpoints.layers import Layers
 from tvm_mrcnn.checkpoints.settings import Settings
 from tvm_mrcnn.errors import CheckpointError
+from tvm_mrcnn.spec.layer import count, indices
 
 # Below this variance, an epsilon of 1e-5 rather than 0 changes a channel by more than 0.5%.
 _SMALL_VARIANCE = 1e-3
@@ -55,8 +55,8 @@ def _box_head(state: Mapping[str, np.ndarray]) -> list[tuple[str, str]]:
     """v1 names its two layers. v2 is a sequence: convolutions, a Flatten, then Linear and ReLU in turn."""
     if not any(re.match(r"roi_heads\.box_head\.\d", key) for key in state):
         return [("roi_heads.box_head.fc6", "box.fc0"), ("roi_heads.box_head.fc7", "box.fc1")]
-    linear = Architecture(state).indices(r"roi_heads\.box_head\.(\d{1,3})\.(?:weight|bias)")
-    first = linear[0] if linear else Architecture(state).count(r"roi_heads\.box_head\.(\d+)\.") + 1
+    linear = indices(state, r"roi_heads\.box_head\.(\d{1,3})\.(?:weight|bias)")
+    first = linear[0] if linear else count(state, r"roi_heads\.box_head\.(\d+)\.") + 1
     positions = range(first, max(linear, default=first) + 1, 2)
     fcs = [(f"roi_heads.box_head.{position}", f"box.fc{i}") for i, position in enumerate(positions)]
     return [*_block("roi_heads.box_head.{i}", "box.conv{i}"), *fcs]
@@ -66,7 +66,7 @@ def _read_settings(settings: Settings, layers: Layers, checkpoint: Checkpoint, c
     if config is not None:
         raise CheckpointError(f"A torchvision checkpoint takes no config, so {config} cannot apply. Use --set instead.")
     # Its epsilon is added to the level, after the logarithm.
-    settings.assume(roi_level_bounds=level_bounds(layers.architecture.strides[:-1], 224 * 2**-1e-6, 0))
+    settings.assume(roi_level_bounds=level_bounds(settings.detector.neck.strides[:-1], 224 * 2**-1e-6, 0))
     first_fc = layers.origin("box.fc0").rpartition(".")[2]
     if first_fc == "fc6":
         settings.required_layers.add("box.fc1")

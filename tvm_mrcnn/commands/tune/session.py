@@ -110,7 +110,7 @@ def _tasks(args: argparse.Namespace, target: targets.Target) -> list[Task]:
     _say(f"Reading {args.weights}" if args.weights else "No --weights given: reading the bundled demo model")
     weights = args.weights or "demo"
     spec = build.load_spec(weights, args.config, args.min_size, args.max_size, settings, args.class_names)
-    for doubt in spec.warnings:
+    for doubt in build.doubts(spec):
         _say(f"warning: {doubt}")
     tasks = model_tasks(spec, target, args.precision)
     names, patterns = [task.name for task in tasks], args.kernel or ["*"]

@@ -1,5 +1,6 @@
 """Putting values into memory, through the graph's plain kernels."""
 
+import collections
 import dataclasses
 import itertools
 from collections.abc import Callable, Sequence
@@ -11,11 +12,13 @@ from tvm import te, tirx
 
 from tvm_mrcnn.graph.builder import Tensor
 from tvm_mrcnn.graph.layers import Layers, Map
+from tvm_mrcnn.graph.precision import Storage
 from tvm_mrcnn.importers.lowering import sizes
 from tvm_mrcnn.importers.lowering.sizes import Shape, Size, Unfit, is_fixed, product, ravel, same, unravel
 from tvm_mrcnn.importers.lowering.values import (
     CHANNELS_LAST,
     Index,
+    LayerSource,
     Matrix,
     Order,
     Source,
@@ -84,10 +87,15 @@ class Emitter:
         self.layer = ""  # the name of the node that is being lowered
         self._variables, self._usual_must_fit = list(variables), usual_must_fit
         self._matrices: dict[tuple[Value, Order, str], Tensor] = {}
-        self._numbers = itertools.count()
+        self._numbers, self._uses = itertools.count(), collections.Counter[str]()
 
     def unique(self, name: str) -> str:
-        return f"{name}#{next(self._numbers)}"
+        """The same at every precision, since calibration knows layers by these names."""
+        self._uses[name] += 1
+        return f"{name}#{self._uses[name]}"
+
+    def source(self, call: Callable[[], Map]) -> Source:
+        return LayerSource(call, lambda steps: self.layers.per_channel(self.unique("steps"), steps))
 
     def count(self, found: Tensor, most: Size) -> Size:
         """A size that the data decides."""
@@ -127,7 +135,7 @@ class Emitter:
         dtype = str(x.dtype)
         if x.size == 1:
             return Value(x.shape, dtype, lambda memory, index: tirx.const(x.item(), dtype))
-        name = self.unique(self.layer)
+        name = self.unique(f"{self.layer} constant")
         flat = np.pad(x.reshape(-1), (0, round_up(max(x.size, 1), CHANNEL_MULTIPLE) - x.size))
         source = Source(lambda: self.graph.constant(name, flat.astype(stored_type(dtype))))
         return Value(x.shape, dtype, lambda memory, i: memory.load(source, [ravel(i, x.shape)], True).astype(dtype))
@@ -182,7 +190,15 @@ class Emitter:
     def map(self, x: Value, dtype: str | None = None) -> Map:
         """From (N, C, H, W)."""
         images, channels, height, width = map_shape(x)
-        return Map(self.matrix(x, CHANNELS_LAST, dtype), channels, height, width, images)
+        if dtype is None:
+            return self.rows(x, CHANNELS_LAST, channels, height, width, images)
+        return Map(self.matrix(x, CHANNELS_LAST, dtype), channels, height, width, images, Storage(dtype))
+
+    def rows(self, x: Value, order: Order, channels: int, height: Size, width: Size, images: Size) -> Map:
+        """`x` as a layer reads it: straight from the layer that made it, in any number format, where that can be."""
+        if x.matrix and isinstance(source := x.matrix.source, LayerSource) and self.is_matrix(x, order):
+            return dataclasses.replace(source.map, channels=channels, height=height, width=width, images=images)
+        return Map(self.matrix(x, order), channels, height, width, images, Storage(self.graph.dtype))
 
     def stored(self, x: Value) -> Value:
         """`x`, at no further cost to read."""

@@ -6,19 +6,21 @@ from typing import Any
 
 import numpy as np
 
-from tvm_mrcnn.graph.builder import Tensor, tensor_type
+from tvm_mrcnn.graph.builder import Tensor
 from tvm_mrcnn.graph.layers import Map
 from tvm_mrcnn.importers.lowering import indexing
 from tvm_mrcnn.importers.lowering.emitter import Emitter, Operand, map_shape
 from tvm_mrcnn.importers.lowering.registry import lowers
 from tvm_mrcnn.importers.lowering.sizes import Shape, Size, Unfit, is_fixed, product, same_shape, simple
-from tvm_mrcnn.importers.lowering.values import CHANNELS_LAST, Matrix, Order, Source, Value, from_matrix
+from tvm_mrcnn.importers.lowering.values import CHANNELS_LAST, Matrix, Order, Value, from_matrix
 from tvm_mrcnn.importers.lowering.windows import AUTO_PADS, Upsampled, window_and_pads
 from tvm_mrcnn.ops.compute import ceil_div
-from tvm_mrcnn.ops.conv import Activation, Conv
+from tvm_mrcnn.ops.conv import Activation
 from tvm_mrcnn.ops.deform_sampling import Deformation
-from tvm_mrcnn.ops.depthwise import Depthwise
 from tvm_mrcnn.ops.window import Window
+from tvm_mrcnn.spec.layer import Layer, Role
+
+STEM = "stem"  # the section of the convolution that reads the image
 
 
 @dataclass(frozen=True)
@@ -32,35 +34,23 @@ class Product:
     plus: Map | None = None
     upsample: bool = False
     activation: Activation = "none"
+    role: Role = Role.HIDDEN
 
     @property
     def is_depthwise(self) -> bool:
         return self.deformed is None and self.weight.shape[:2] == (self.x.channels, 1) and self.x.channels > 1
 
     def value(self, low: Emitter, shape: Shape, order: Order) -> Value:
-        return from_matrix(Matrix(Source(lambda: self._call(low))), shape, order, self)
+        return from_matrix(Matrix(low.source(lambda: self._call(low))), shape, order, self)
 
-    def _call(self, low: Emitter) -> Tensor:
-        x, dtype, weights = self.x, low.graph.dtype, (self.weight, self.bias)
+    def _call(self, low: Emitter) -> Map:
         # A product that several sums absorb is called once for each, with other weights.
-        name = self.name if self.name == "stem" else low.unique(self.name)
+        layer = Layer(low.unique(self.name), self.role, "" if self.x.padded else STEM)
+        weights = (self.weight, self.bias)
         if self.is_depthwise:
-            op: Any = Depthwise(x.channels, self.window, self.activation, dtype)
-            inputs, columns = [x.tensor], op.stored_channels
-        elif self.deformed:
-            residual: Any = "none" if self.plus is None else "upsampled" if self.upsample else "same"
-            groups = x.channels // self.weight.shape[1]
-            op = Conv(x.channels, len(self.bias), self.window, groups, self.activation, residual, self.deformed[0])
-            op = dataclasses.replace(op, dtype=dtype)
-            inputs, columns = (
-                [x.tensor, self.deformed[1], *([self.plus.tensor] if self.plus else [])],
-                op.stored_outputs,
-            )
-        else:
-            options: dict[str, Any] = {"plus": self.plus, "upsample": self.upsample, "window": self.window}
-            return low.layers.conv(x, name, self.activation, weights=weights, **options).tensor
-        result = tensor_type((product([x.images, *self.window.output_size(x.height, x.width)]), columns), dtype)
-        return low.graph.call(op, name, inputs, (x.images, x.height, x.width), result, weights)
+            return low.layers.depthwise(self.x, layer, self.window, self.activation, weights)
+        options: dict[str, Any] = {"plus": self.plus, "upsample": self.upsample, "deformed": self.deformed}
+        return low.layers.conv(self.x, layer, self.activation, weights=weights, window=self.window, **options)
 
 
 def _open(x: Operand) -> Product | None:
@@ -80,6 +70,11 @@ def _per_channel(x: Any, constant: Operand) -> np.ndarray | None:
     if constant.size not in (1, channels) or constant.size != shape[x.order[-1]] or not np.isfinite(constant).all():
         return None
     return np.broadcast_to(constant.reshape(-1), channels)
+
+
+def as_level(low: Emitter, x: Value) -> Value:
+    """`x`, as one of a pyramid's levels. A product then stores it in their format at once."""
+    return _changed(low, x, role=Role.LEVEL) if isinstance(x.fusible, Product) else x
 
 
 def absorb_activation(low: Emitter, x: Operand, activation: Activation) -> Value | None:
@@ -105,7 +100,7 @@ def absorb_term(low: Emitter, x: Any, other: Operand) -> Value | None:
         if same_shape(sides, x.shape[2:]) and same_shape(coarse.shape[2:], [ceil_div(side, 2) for side in sides]):
             return _changed(low, x, plus=low.map(coarse), upsample=True)
     height, width = map(simple, found.window.output_size(found.x.height, found.x.width))
-    return _changed(low, x, plus=Map(low.matrix(other, x.order), len(found.bias), height, width, found.x.images))
+    return _changed(low, x, plus=low.rows(other, x.order, len(found.bias), height, width, found.x.images))
 
 
 def known(x: Operand | None, name: str) -> np.ndarray:
@@ -160,11 +155,12 @@ def conv(
     weight = known(weight, "weight")
     geometry = {"strides": strides, "dilations": dilations, "pads": pads, "auto_pad": auto_pad}
     x, window, shape = framed(low, x, weight.shape, group, **geometry)
-    if stem and x.matrix is not None:
-        name, source = "stem", Map(x.matrix.source.tensor, *x.shape[1:])
-    else:
-        name, source = low.layer, low.map(x)
-    return Product(name, source, weight, bias_for(bias, len(weight)), window).value(low, shape, CHANNELS_LAST)
+    source = (
+        Map(x.matrix.source.tensor, x.shape[1], x.shape[2], x.shape[3], padded=False)
+        if stem and x.matrix
+        else low.map(x)
+    )
+    return Product(low.layer, source, weight, bias_for(bias, len(weight)), window).value(low, shape, CHANNELS_LAST)
 
 
 @lowers("ConvTranspose", group=[1], auto_pad=["NOTSET"], dilations=[[1, 1]])
@@ -212,6 +208,6 @@ def dense(low: Emitter, x: Value, weight: np.ndarray) -> Value:
     if x.order is not None and x.order[-1] == x.rank - 1:
         order = x.order
     x = low.fit(x, (*x.shape[:-1], len(weight)), "input")
-    rows = Map(low.matrix(x, order), len(weight), 1, 1, product(x.shape[:-1]))
+    rows = low.rows(x, order, len(weight), 1, 1, product(x.shape[:-1]))
     layer = Product(low.layer, rows, weight.T[:, :, None, None], bias_for(None, weight.shape[1]), Window())
     return layer.value(low, (*x.shape[:-1], weight.shape[1]), order)

@@ -39,7 +39,7 @@ def roi_pool(
     """`rois` has rows of (image, x1, y1, x2, y2)."""
     if min(size := pair(size)) < 1:
         raise Unfit(f"its output size {size} is not positive")
-    source, count = low.map(low.value(x)), rois.shape[0]
+    source, count = low.map(low.value(x), low.graph.dtype), rois.shape[0]
     for side in (source.images, source.height, source.width):
         low.positive(side)
     table = elementwise.apply(low, f32, low.fit(low.value(rois), (count, 5), "list of RoIs"), dtype="float32")

@@ -9,8 +9,12 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
 
+import numpy as np
+
 from tvm_mrcnn.graph.builder import Tensor
+from tvm_mrcnn.graph.layers import Map
 from tvm_mrcnn.importers.lowering.sizes import Shape, is_fixed, ravel
+from tvm_mrcnn.ops.coding import widened
 from tvm_mrcnn.ops.compute import Expr, i64
 
 Index = Sequence[Expr]
@@ -27,6 +31,26 @@ class Source:
     @functools.cached_property
     def tensor(self) -> Tensor:
         return self._make()
+
+    def decoded(self, memory: "Memory", element: Expr, column: Expr) -> Expr:
+        """A stored element of a matrix as float32."""
+        return element.astype("float32")
+
+
+class LayerSource(Source):
+    """A layer's output, in whichever number format the precision has given it."""
+
+    def __init__(self, call: Callable[[], Map], steps: Callable[[np.ndarray], Tensor]) -> None:
+        super().__init__(lambda: self.map.tensor)
+        self._call, self._steps = call, Source(lambda: steps(self.map.storage.unit(self.map.channels)))
+
+    @functools.cached_property
+    def map(self) -> Map:
+        return self._call()
+
+    def decoded(self, memory: "Memory", element: Expr, column: Expr) -> Expr:
+        value = widened(element)
+        return value if self.map.storage.steps is None else value * memory.load(self._steps, [column], True)
 
 
 class Memory(Protocol):
@@ -60,7 +84,8 @@ class Value:
 def from_matrix(matrix: Matrix, shape: Shape, order: Order, fusible: Any = None) -> Value:
     def at(memory: Memory, index: Index) -> Expr:
         row = ravel([index[axis] for axis in order[:-1]], [shape[axis] for axis in order[:-1]])
-        return memory.load(matrix.source, [row, index[order[-1]]], matrix.padded).astype("float32")
+        column = index[order[-1]]
+        return matrix.source.decoded(memory, memory.load(matrix.source, [row, column], matrix.padded), column)
 
     return Value(shape, "float32", at, order, 0, matrix, fusible)
 

@@ -1,0 +1,1 @@
+"""A file per head that runs on each detection."""
