@@ -12,14 +12,14 @@ from tiny_models import SIZES, picture
 
 from tvm_mrcnn import Module, agreement, compile, compile_model, evaluate
 from tvm_mrcnn.commands import ending
+from tvm_mrcnn.config import ModelConfig
+from tvm_mrcnn.graph.precision import FLOAT
 from tvm_mrcnn.ops.coding import BFLOAT16
 from tvm_mrcnn.quantization import calibration, reduction, sensitivity
-from tvm_mrcnn.graph.precision import FLOAT
-from tvm_mrcnn.config import ModelConfig
-from tvm_mrcnn.spec import ModelSpec
-from tvm_mrcnn.spec.layer import Layer
 from tvm_mrcnn.quantization.policy import Reduced, Statistics, without_photos
 from tvm_mrcnn.schedules.llvm import conv, dot
+from tvm_mrcnn.spec import ModelSpec
+from tvm_mrcnn.spec.layer import Layer
 
 needs_int8 = pytest.mark.skipif("int8" not in reduction.precisions(HOST), reason="this CPU cannot speed up int8")
 pytestmark = pytest.mark.filterwarnings("ignore:The file does not record BatchNorm's epsilon")

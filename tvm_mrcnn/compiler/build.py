@@ -158,9 +158,9 @@ def _write(
     dispatcher = Dispatcher(target, precision, records)
     if isinstance(spec, ModelSpec):
         program = detector.build(spec, dispatcher, extra_outputs, reduced)
-        config, names, ports = spec.config, spec.class_names, (program.inputs, program.outputs)
+        config, names, inputs, outputs = spec.config, spec.class_names, program.inputs, program.outputs
     else:
-        program, config, names, ports = spec.program(dispatcher), ModelConfig(), (), ([], [])
+        program, config, names, inputs, outputs = spec.program(dispatcher), ModelConfig(), (), [], []
     for text in dispatcher.notices:
         notice(text)
     progress(f"Generating code for {len({call['kernel'] for call in program.calls})} kernels")
@@ -186,6 +186,8 @@ def _write(
         weights=weights,
         calls=program.calls,
         arrays=program.arrays,
+        inputs=inputs,
+        outputs=outputs,
     )
     manifest.write(folder)
     return manifest
