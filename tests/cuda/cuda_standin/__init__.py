@@ -19,6 +19,8 @@ from unittest import mock
 
 import numpy as np
 
+from cuda_standin.twin import for_host
+
 HERE = Path(__file__).resolve().parent
 _CXX = ["g++", "-std=c++17", "-O1", "-march=native", "-shared", "-fPIC", "-w", "-fno-strict-aliasing", "-Wl,-Bsymbolic"]
 
@@ -71,7 +73,7 @@ class StandIn:
                 "-o",
                 self.folder / f"{zlib.crc32(image)}.so",
             ]
-            subprocess.run(command, input=for_host(edited), text=True, check=True)
+            subprocess.run(command, input=for_host(edited) + _parameter_counts(edited), text=True, check=True)
             return image
 
         with mock.patch.object(cuda_library, "machine_code", both):
@@ -118,19 +120,9 @@ class StandIn:
         return result
 
 
-def for_host(source):
-    """CUDA source as C++, with checked pointers to global and shared memory."""
-    kernels = []
-    pattern = r'^extern "C" __global__ void __launch_bounds__\((\d+)(?:, 1)?\) (\w+)\(([^()]*)\) \{$(.*?)^\}'
-    for threads, name, parameters, body in re.findall(pattern, source, re.M | re.S):
-        parameters = re.sub(r"(\w+)\* __restrict__", r"standin::Checked<\1>", parameters)
-        shared = r"static standin::Shared<\1, \3> \2_memory; const auto \2 = \2_memory.Open();"
-        body = re.sub(r"__shared__ alignas\(\d+\) (\w+) (\w+)\[(\d+)\];", shared, body)
-        body = re.sub(r"(_matrix_sync\(.*?)\(&\((\w+)\[(.*)\]\)\)", r"\1(\2 + (\3))", body)
-        body = body.replace("alignas(64)", "")  # registers; the alignment would bloat the fibers' stacks
-        synchronises = int(bool(re.search(r"__syncthreads|__shfl|wmma::", body)))
-        kernels.append(
-            f"static void {name}({parameters}) {{{body}}}\nSTANDIN_KERNEL({name}, {threads}, {synchronises})"
-        )
-    assert len(kernels) * 2 == source.count("__global__")  # each is declared, and then defined
-    return "\n".join(kernels)
+def _parameter_counts(source):
+    """A graph keeps a copy of each launch's arguments, so the driver must know how many there are."""
+    kernels = dict(re.findall(r"__global__ void (?:__launch_bounds__\([^()]*\) )?(\w+)\(([^()]*)\)", source))
+    return "".join(
+        f'\nextern "C" const int parameters_{name} = {text.count(",") + 1};' for name, text in kernels.items()
+    )

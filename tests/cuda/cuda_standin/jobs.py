@@ -45,7 +45,7 @@ def kernels(library, calls):
     from tvm_mrcnn.runtime import libraries
     from tvm_mrcnn.runtime.cuda import Cuda
 
-    device, results = Cuda({"gpu_architectures": [75], "cuda_version": [13, 0]}, 0), []
+    device, results = Cuda({"gpu_architectures": [75], "cuda_version": [13, 0], "ptx": True}, 0), []
     module = libraries.load_model(library)
     for name, arguments in calls:
         values = [device.upload(a) if isinstance(a, np.ndarray) else a for a in arguments]
