@@ -51,7 +51,7 @@ class Reading:
         most: Any = self.max_pixels
         if most is not None and not (isinstance(most, numbers.Real) and 1 <= float(most) < math.inf):
             raise InputError(f"max_pixels is a count of pixels, 1 or more, not {most!r}.")
-        object.__setattr__(self, "max_pixels", most and int(most))
+        object.__setattr__(self, "max_pixels", self.max_pixels and int(self.max_pixels))
         object.__setattr__(self, "pixel_window", _checked_window(self.pixel_window))
         if self.pixel_window and self.pixel_type != "uint8":
             raise InputError(f"pixel_window is for 8-bit models, and this one takes {self.pixel_type} values whole.")

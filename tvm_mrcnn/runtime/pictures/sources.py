@@ -84,7 +84,7 @@ def _load_npy(file: IO[bytes], limit: Limit) -> np.ndarray:
     npy = np.lib.format
     read_header = npy.read_array_header_1_0 if npy.read_magic(file) == (1, 0) else npy.read_array_header_2_0
     if len(shape := read_header(file)[0]) >= 2:
-        limit.check(*shape[:2])
+        limit.check(shape[0], shape[1])
     file.seek(0)
     return np.load(file, allow_pickle=False)
 
