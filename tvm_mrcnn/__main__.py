@@ -12,9 +12,10 @@ _COMMANDS = {
     "compile": "compile a checkpoint into an artifact",
     "tune": "search for faster kernels, and log them for compile",
     "rpc": "start the tracker or a worker for tuning on other machines",
-    "predict": "run an artifact on pictures",
+    "predict": "run an artifact on images",
     "evaluate": "measure an artifact's COCO box and mask AP",
     "bench": "time an artifact, alone or beside other runtimes",
+    "info": "show what an artifact holds, and what a machine needs to run it",
     "verify": "check an artifact on this machine, or against torchvision",
     "pack": "write one folder with an artifact and all that a device needs",
 }

@@ -17,7 +17,11 @@ class ArtifactError(Error):
 
 
 class InputError(Error, ValueError):
-    """An argument, a setting or a picture is not usable."""
+    """An argument, a setting or an image is not usable."""
+
+
+class OutOfMemoryError(Error, MemoryError):
+    """One image needs more memory than there is. The model can still run others."""
 
 
 def nearest_names(name: str, known: Iterable[str]) -> str:

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable
 from pathlib import Path
 
 from tvm_mrcnn import artifact
-from tvm_mrcnn.artifact import LIBRARY, MANIFEST, Manifest
+from tvm_mrcnn.artifact import LIBRARY, MANIFEST, Manifest, info
 from tvm_mrcnn.deployment import cuda_bridge, tvm_files, wheel
 from tvm_mrcnn.deployment.tvm_files import Files, TvmFiles
 from tvm_mrcnn.errors import ArtifactError, InputError
@@ -103,16 +103,17 @@ def _write_files(folder: Path, files: Files) -> None:
 def _readme(manifest: Manifest, glibc: tuple[int, int], offline_python: str | None) -> str:
     python = offline_python or "3.10 or newer"
     index = f"--no-index --find-links {_WHEELS} " if offline_python else ""
-    for_pictures = (
-        f"    tvm-mrcnn predict {_MODEL} PICTURE --draw drawn\n\n"
+    for_images = (
+        f"    tvm-mrcnn predict {_MODEL} IMAGE --draw drawn\n\n"
         "For C or C++ with no Python, c/ is a CMake project: see c/include/tvm_mrcnn.h.\n"
     )
     return (
         f"A model compiled for {manifest.target['name']}.\n"
         f"It needs Linux on {manifest.target['machine']}, glibc {glibc[0]}.{glibc[1]} or newer, and Python {python}.\n"
+        f"The machine needs {info.hardware(manifest)}.\n"
         "In this folder on the device, with a virtual environment active:\n\n"
         f"    pip install {index}*.whl\n"
-        f"    tvm-mrcnn verify {_MODEL}\n{'' if manifest.arrays else for_pictures}"
+        f"    tvm-mrcnn verify {_MODEL}\n{'' if manifest.arrays else for_images}"
     )
 
 

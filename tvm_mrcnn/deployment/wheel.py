@@ -12,7 +12,7 @@ from tvm_mrcnn.system.sources import PACKAGE, needed_by
 
 # These and all that they import. The import contract in pyproject.toml keeps torch and the compiler out of that.
 ENTRY_POINTS = [
-    f"tvm_mrcnn.{name}" for name in ("__main__", "runtime", "boxes", "config", "evaluate", "predict", "verify")
+    f"tvm_mrcnn.{name}" for name in ("__main__", "runtime", "boxes", "config", "evaluate", "info", "predict", "verify")
 ]
 
 

@@ -32,9 +32,8 @@ class Ceilings:
     ) -> Iterator[tuple[str, str]]:
         """A limit that the call itself lowered is meant, and gets no warning."""
         config, confident = self._config, int(np.count_nonzero(results["scores"] >= _CONFIDENT))
-        least, most = config["min_size"], config["max_size"]
-        shrinking = max(min(shape[:2]) / least, max(shape[:2]) / most) if least and options.scale is None else 1
-        if shrinking > _MOST_SHRINKING:
+        shrinking = max(min(shape[:2]) / config["min_size"], max(shape[:2]) / config["max_size"])
+        if shrinking > _MOST_SHRINKING and not (options.scale or options.own_scale):
             yield (
                 "shrinking",
                 f"An image of {shape[1]}x{shape[0]} pixels was shrunk {shrinking:.1f} times for the model, which loses "

@@ -4,41 +4,105 @@ import importlib.metadata
 import math
 import os
 from pathlib import Path
+from typing import Any
 
-import numpy as np
-
-from tvm_mrcnn.artifact import ALIGNMENT, LIBRARY, MANIFEST, WEIGHTS, Manifest, describe_file
+from tvm_mrcnn.artifact import ALIGNMENT, LIBRARY, WEIGHTS, Manifest, describe_file
+from tvm_mrcnn.artifact.manifest import MASK_OUTPUTS, REMEDY, check_size, damaged
 from tvm_mrcnn.errors import ArtifactError
 from tvm_mrcnn.runtime import libraries
+from tvm_mrcnn.runtime.options import INPUTS
 from tvm_mrcnn.system import host
 
-_REMEDY = "Copy the artifact again, or recompile it."
-_SETTINGS = (
-    *("score_threshold", "nms_threshold", "mask_threshold", "max_detections", "rpn_post_nms_top_n"),
-    *("min_size", "max_size", "first_class_id", "inclusive_boxes"),
-)
+_ITEM_BYTES = {
+    **{f"{kind}{bits}": bits // 8 for kind in ("int", "uint") for bits in (8, 16, 32, 64)},
+    **{"bool": 1, "float16": 2, "float32": 4, "float64": 8},
+}
+_SETTINGS = {  # those that the runtime reads: type, least and most
+    **dict.fromkeys(("score_threshold", "nms_threshold", "mask_threshold"), (float, 0, 1)),
+    **dict.fromkeys(("max_detections", "rpn_post_nms_top_n"), (int, 1, 2**24 - 1)),
+    **dict.fromkeys(("min_size", "max_size"), (int, 1, 2**62)),
+    "first_class_id": (int, 0, 2**62),
+    "inclusive_boxes": (int, 0, 1),
+    "scale": (float, 0, 2**40),
+}
 
 
 def check_artifact(folder: Path, manifest: Manifest) -> None:
     """Raise ArtifactError unless the artifact is whole and can run on this machine."""
-    try:
-        _check_processor(folder, manifest)
-        _check_versions(folder, manifest)
-        _check_files(folder, manifest)
-        _check_fields(manifest)
-    except (KeyError, TypeError, ValueError, AttributeError) as error:
-        raise ArtifactError(f"{folder / MANIFEST} is damaged ({error!r}). {_REMEDY}") from None
+    check_fields(folder, manifest)
+    _check_processor(folder, manifest)
+    _check_versions(folder, manifest)
+    for name in (LIBRARY, WEIGHTS):
+        check_size(folder / name, manifest.files[name]["size"])
+    if describe_file(folder / LIBRARY)["sha256"] != manifest.files[LIBRARY]["sha256"]:
+        raise ArtifactError(f"{folder / LIBRARY} is damaged: its checksum differs from the manifest's. {REMEDY}")
 
 
 def check_manifest(folder: Path, manifest: Manifest) -> None:
     """The part of `check_artifact` that holds for an artifact meant for another machine."""
+    check_fields(folder, manifest)
+    if manifest.target["machine"] not in ("x86_64", "aarch64"):
+        raise damaged(folder, "its target is unknown")
+    _check_versions(folder, manifest)
+
+
+def check_fields(folder: Path, manifest: Manifest) -> None:
+    """Raise unless all that the runtime reads from the manifest is there, and makes sense."""
     try:
-        if manifest.target["machine"] not in ("x86_64", "aarch64") or not manifest.target["name"]:
-            raise ValueError("its target is unknown")
-        _check_versions(folder, manifest)
-        _check_fields(manifest)
-    except (KeyError, TypeError, ValueError, AttributeError) as error:
-        raise ArtifactError(f"{folder / MANIFEST} is damaged ({error!r}). {_REMEDY}") from None
+        _check_target(manifest.target)
+        _check_weights(manifest)
+        _check_model(manifest)
+        _all(str, "a version", *(manifest.versions[name] for name in ("tvm_mrcnn", "tvm", "tvm_ffi")))
+        _all(str, "a call", *(call[name] for call in manifest.calls for name in ("kernel", "layer")))
+    except KeyError as error:
+        raise damaged(folder, f"it lacks {error}") from None
+    except (TypeError, ValueError) as error:
+        raise damaged(folder, error) from None
+
+
+def _all(kind: type, what: str, *values: Any) -> None:
+    if not all(isinstance(value, kind) for value in values):
+        raise ValueError(f"{what} has the wrong type")
+
+
+def _check_target(target: dict[str, Any]) -> None:
+    _all(str, "the target", target["name"], target["device"], target["machine"], *target["cpu_features"])
+    if target["device"] == "cuda":
+        (first, *others), (major, minor) = target["gpu_architectures"], target["cuda_version"]
+        _all(int, "a GPU architecture or the CUDA version", first, *others, major, minor)
+
+
+def _check_weights(manifest: Manifest) -> None:
+    for entry in (manifest.files[LIBRARY], manifest.files[WEIGHTS]):
+        _all(int, "a file's size", entry["size"])
+        _all(str, "a checksum", entry["sha256"])
+    for weight in manifest.weights:
+        start, shape = weight["offset"], weight["shape"]
+        _all(list, "a weight's shape", shape)
+        if len(shape) > 32 or not all(type(side) is int and 0 <= side < 2**48 for side in (start, *shape)):
+            raise ValueError(f"weight {weight['name']} has no proper shape or offset")
+        size = math.prod(shape) * _ITEM_BYTES[weight["dtype"]]
+        if start % ALIGNMENT or start + size > manifest.files[WEIGHTS]["size"]:
+            raise ValueError(f"weight {weight['name']} is misplaced")
+
+
+def _check_model(manifest: Manifest) -> None:
+    config = {"scale": 0, **manifest.config}
+    for name, (kind, least, most) in _SETTINGS.items():
+        if not isinstance(config[name], int | kind) or not least <= config[name] <= most:
+            raise ValueError(f"{name} is not a number from {least} to {most}")
+    _all(str, "a name", *manifest.class_names, *manifest.inputs, *manifest.outputs)
+    if manifest.arrays:
+        return
+    if not manifest.class_names or not 0 < manifest.channels < 2**16:
+        raise ValueError("the class names or the channel count are missing")
+    if manifest.pixel_type not in ("uint8", "uint16", "float32"):
+        raise ValueError("the pixel type is unknown")
+    if unknown := [name for name in manifest.inputs if name not in INPUTS]:
+        raise ValueError(f"the input {unknown[0]} is unknown")
+    for name in ("boxes", "scores", "class_ids", *(MASK_OUTPUTS if manifest.has_masks else ())):
+        if name not in manifest.outputs:
+            raise ValueError(f"it lacks the output {name}")
 
 
 def _check_processor(folder: Path, manifest: Manifest) -> None:
@@ -52,7 +116,7 @@ def _check_processor(folder: Path, manifest: Manifest) -> None:
     if target["device"] == "cuda":
         raise ArtifactError(f"{folder} {cause}. Compile it on this machine with --target cuda.")
     raise ArtifactError(
-        f"{folder} {cause}. Compile it with --target {host.suitable_target()}, or on this machine with --target llvm."
+        f"{folder} {cause}. Compile it with --target {host.suitable_target()}, or on this machine with --target cpu."
     )
 
 
@@ -65,32 +129,3 @@ def _check_versions(folder: Path, manifest: Manifest) -> None:
                 f"{folder} was compiled with {name} {wanted}, and {version} is installed. "
                 f"Recompile it, or install tvm-mrcnn {manifest.versions['tvm_mrcnn']} with its dependencies."
             )
-
-
-def _check_files(folder: Path, manifest: Manifest) -> None:
-    for name in (LIBRARY, WEIGHTS):
-        path, size = folder / name, manifest.files[name]["size"]
-        if not path.is_file():
-            raise ArtifactError(f"{path} is missing. {_REMEDY}")
-        if path.stat().st_size != size:
-            raise ArtifactError(f"{path} has {path.stat().st_size} bytes, and should have {size}. {_REMEDY}")
-    if describe_file(folder / LIBRARY)["sha256"] != manifest.files[LIBRARY]["sha256"]:
-        raise ArtifactError(f"{folder / LIBRARY} is damaged: its checksum differs from the manifest's. {_REMEDY}")
-
-
-def _check_fields(manifest: Manifest) -> None:
-    for weight in manifest.weights:
-        start, size = weight["offset"], math.prod(weight["shape"]) * np.dtype(weight["dtype"]).itemsize
-        if start % ALIGNMENT or not 0 <= start <= start + size <= manifest.files[WEIGHTS]["size"]:
-            raise ValueError(f"weight {weight['name']} is misplaced")
-    for name in _SETTINGS:
-        if not isinstance(manifest.config[name], int | float):
-            raise ValueError(f"{name} is not a number")
-    if not isinstance(manifest.target["device"], str) or not isinstance(manifest.channels, int):
-        raise ValueError("the device or the channel count is missing")
-    if manifest.target["device"] == "cuda":
-        numbers = [min(manifest.target["gpu_architectures"]), *manifest.target["cuda_version"]]
-        if len(numbers) != 3 or not all(isinstance(number, int) for number in numbers):
-            raise ValueError("the GPU architectures or the CUDA version are not numbers")
-    if not isinstance(manifest.class_names, list) or not (manifest.class_names or manifest.arrays):
-        raise ValueError("the class names are missing")

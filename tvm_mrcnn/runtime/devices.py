@@ -8,7 +8,7 @@ from typing import Any, Protocol
 import numpy as np
 
 from tvm_mrcnn.artifact import ALIGNMENT, Manifest
-from tvm_mrcnn.errors import ArtifactError, Error, InputError
+from tvm_mrcnn.errors import ArtifactError, InputError, OutOfMemoryError
 from tvm_mrcnn.runtime import libraries
 from tvm_mrcnn.runtime.cuda import Cuda
 from tvm_mrcnn.runtime.options import whole_number
@@ -88,9 +88,9 @@ class Cpu:
                 -1, (size // _HUGE_PAGE + 1) * _HUGE_PAGE, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | _MAP_NORESERVE
             )
         except (OSError, OverflowError):
-            raise Error(
+            raise OutOfMemoryError(
                 f"There is no room for {size >> 20} MiB of working memory. "
-                "Lower max_detections, or compile with a smaller --min-size."
+                "Lower scale, max_detections or max_proposals, work in tiles, or compile with a smaller --min-size."
             ) from None
         # Huge pages save page faults and TLB misses. Wiping spares this process copy-on-write faults after a fork.
         for advice in (mmap.MADV_HUGEPAGE, _MADV_WIPEONFORK):

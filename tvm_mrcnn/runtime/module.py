@@ -1,45 +1,76 @@
 """A compiled model, as programs use it."""
 
+import dataclasses
 import functools
 import os
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, overload
+from typing import TYPE_CHECKING, Any, NamedTuple, TypedDict, overload
 
 import numpy as np
-from PIL import Image
 
+from tvm_mrcnn.artifact import info
 from tvm_mrcnn.artifact.manifest import MASK_OUTPUTS
 from tvm_mrcnn.errors import ArtifactError, InputError
+from tvm_mrcnn.runtime import batches, tiling
 from tvm_mrcnn.runtime.arrays import ArrayGraph
 from tvm_mrcnn.runtime.ceilings import Ceilings
 from tvm_mrcnn.runtime.detections import Detections
 from tvm_mrcnn.runtime.engine import Engine
 from tvm_mrcnn.runtime.masks import split_masks
-from tvm_mrcnn.runtime.options import Given, Options
-from tvm_mrcnn.runtime.pictures import Picture, as_array, read_picture
+from tvm_mrcnn.runtime.options import Options
+from tvm_mrcnn.runtime.pictures import Picture, Reading
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
 
 
-class Module:
-    """Call it with pictures. It is safe to share between threads, survives a fork, and pickles as its path."""
+class _Given(TypedDict, total=False):
+    score_threshold: float | None
+    nms_threshold: float | None
+    mask_threshold: float | None
+    max_detections: int | None
+    max_proposals: int | None
+    masks: bool
+    classes: Iterable[str | int] | str | int | None
+    scale: float | None
+    tile: int | None
+    overlap: int | None
+    progress: Callable[[int, int], object] | None
+    bgr: bool
+    pixel_window: tuple[float, float] | str | None
 
-    def __init__(self, engine: Engine) -> None:
+
+class _Call(NamedTuple):
+    options: Options
+    reading: Reading
+    tiles: dict[str, Any] | None  # the keywords of `tiling.detect`
+
+
+class Module:
+    """Call it with images. It is safe to share between threads, survives a fork, and pickles as its path."""
+
+    def __init__(self, engine: Engine, max_pixels: int | None = None) -> None:
         """Use `Module.load`."""
         if not isinstance(engine, Engine):
             raise InputError("Load an artifact with Module.load(path).")
         self._engine = engine
         self._names = np.array(engine.manifest.class_names, np.str_)
         self._first_id: int = engine.manifest.config["first_class_id"]
+        self._reading = Reading.of(engine.manifest, max_pixels=max_pixels)
         self._ceilings = Ceilings(engine.manifest)
 
     @classmethod
-    def load(cls, path: str | os.PathLike[str], threads: int | None = None, device: int = 0) -> "Module":
-        """Load the artifact in the folder `path`. `threads` defaults to the CPUs that this process may use."""
+    def load(
+        cls, path: str | os.PathLike[str], threads: int | None = None, device: int = 0, *, max_pixels: int | None = None
+    ) -> "Module":
+        """Load the artifact in the folder `path`.
+
+        `threads` defaults to the CPUs that this process may use, and `device` picks a GPU. An image of more than
+        `max_pixels` is refused before it is decoded.
+        """
         engine = Engine(path, threads, device)
-        return ArrayModule(engine) if engine.manifest.arrays else cls(engine)
+        return (ArrayModule if engine.manifest.arrays else cls)(engine, max_pixels)
 
     @property
     def path(self) -> Path:
@@ -51,7 +82,7 @@ class Module:
 
     @property
     def channels(self) -> int:
-        """Of the pictures that the model takes."""
+        """Of the images that the model takes."""
         return self._engine.manifest.channels
 
     @property
@@ -63,43 +94,44 @@ class Module:
         """The name of each `class_id`."""
         return dict(enumerate(self._engine.manifest.class_names, self._first_id))
 
+    @property
+    def pixel_type(self) -> str:
+        """Of the values that the model takes: "uint8", "uint16" or "float32"."""
+        return self._engine.manifest.pixel_type
+
+    @property
+    def info(self) -> dict[str, Any]:
+        """The artifact's source, settings, classes, precision and checksum, and what a machine needs to run it."""
+        return info.describe(self._engine.manifest)
+
     @overload
-    def __call__(  # type: ignore[overload-overlap]
-        self, pictures: Picture, *, bgr: bool = False, **options: "Unpack[Given]"
-    ) -> Detections: ...
+    def __call__(self, pictures: Picture, **options: "Unpack[_Given]") -> Detections: ...  # type: ignore[overload-overlap]
 
     @overload
     def __call__(
-        self, pictures: Iterable[Any], *, bgr: bool = False, padding_mask: Any = None, **options: "Unpack[Given]"
+        self, pictures: Iterable[Any], *, padding_mask: Any = None, **options: "Unpack[_Given]"
     ) -> list[Any]: ...
 
-    def __call__(self, pictures: Any, *, bgr: bool = False, padding_mask: Any = None, **given: Any) -> Any:
+    def __call__(self, pictures: Any, *, padding_mask: Any = None, **options: Any) -> Any:
         """The detections in an image, or a list of them for a batch: a list, or an array (N, H, W, C).
 
         Batches nest, so a list of clips gives a list of lists. Each image gets the result that it has alone.
         `bgr` says that arrays have OpenCV's channel order. `padding_mask` (N, H, W) is true where a batch was padded,
-        on the right and below.
+        on the right and below. `pixel_window` is the range of a sensor's values that an 8-bit model sees, or "auto".
 
         `score_threshold`, `nms_threshold`, `mask_threshold`, `max_detections` and `max_proposals` replace the
         artifact's settings for this call. `masks=False` skips the mask head, `classes` lists the names or ids to look
-        for, and `scale` resizes by that factor in place of the model's size rule.
+        for, and `scale` resizes by that factor in place of the model's size rule. `tile` runs a large image in tiles of
+        that size, which share `overlap` pixels; `progress` is told how many are done, and how many there are.
         """
-        options = self._check(**given)
-
-        def detect(picture: Picture) -> Detections:
-            return self._detect(read_picture(picture, self.channels, bgr=bgr), options)
-
+        call = self._check(**options)
         if padding_mask is None:
-            return _each(detect, pictures)
-        batch, padding = as_array(pictures), as_array(padding_mask)
-        if padding.ndim < 2 or padding.shape not in (batch.shape[:-1], batch.shape):
-            raise InputError(
-                f"A batch (N, H, W, {self.channels}) takes a padding_mask (N, H, W), "
-                f"and these are {batch.shape} and {padding.shape}."
-            )
-        if padding.size and padding.all():
-            raise InputError("padding_mask is true everywhere. It must be true on the padding, false on the pictures.")
-        return self._each_unpadded(detect, options.masks, batch, padding.astype(np.bool_))
+            return batches.each(functools.partial(self._detect_all, call), pictures)
+
+        def detect(pixels: np.ndarray) -> Detections:
+            return self._detect_all(call, [pixels])[0] if len(pixels) else self._nothing(call)
+
+        return batches.each_unpadded(detect, pictures, padding_mask, self.channels)
 
     def close(self) -> None:
         """Free the model's memory and threads now. Results stay valid."""
@@ -114,55 +146,85 @@ class Module:
     def __reduce__(self) -> tuple[Any, ...]:
         # A default thread count is worked out again, since the other process may have other CPUs.
         threads = self.threads if self._engine.threads_given else None
-        return functools.partial(type(self).load, threads=threads, device=self._engine.device), (str(self.path),)
+        options = {"threads": threads, "device": self._engine.device, "max_pixels": self._reading.max_pixels}
+        return functools.partial(type(self).load, **options), (str(self.path),)
 
     def __repr__(self) -> str:
         manifest = self._engine.manifest
         return f"<Module {self.path}: {manifest.target.get('name')}, {manifest.precision}, {len(self._names)} classes>"
 
-    def _check(self, **given: Any) -> Options:
-        return Options.of(self._engine.manifest, **given)
+    def _check(
+        self,
+        *,
+        bgr: bool = False,
+        pixel_window: Any = None,
+        tile: int | None = None,
+        overlap: int | None = None,
+        progress: Callable[[int, int], object] | None = None,
+        **given: Any,
+    ) -> _Call:
+        """Raise if a call could not take these options."""
+        manifest = self._engine.manifest
+        manifest.require_detector(self.path)
+        reading = dataclasses.replace(self._reading, bgr=bgr, pixel_window=pixel_window)
+        if tile is None:
+            if overlap is not None:
+                raise InputError("overlap (--overlap) belongs to tile (--tile). Add that.")
+            return _Call(Options.of(manifest, **given), reading, None)
+        tile, overlap = tiling.checked(tile, overlap)
+        given["scale"] = 1 if given.get("scale") is None else given["scale"]
+        options, most = Options.of(manifest, **given), given.pop("max_detections", None)
+        # The call's limit is one on the whole image, so it can raise that on a tile but not lower it.
+        options = max(options, Options.of(manifest, **given), key=lambda options: options.max_detections)
+        return _Call(options, reading, {"tile": tile, "overlap": overlap, "max_detections": most, "progress": progress})
 
-    def _detect(self, pixels: np.ndarray, options: Options) -> Detections:
-        results = self._engine.run(pixels, options)
-        self._ceilings.check(pixels.shape, options, results)
-        return self._detections(pixels.shape, results, options.masks)
+    def _read(self, picture: Picture, bgr: bool = False, pixel_window: Any = None) -> np.ndarray:
+        """Decode an image as a call would. A call without these two options takes the result as it is."""
+        return dataclasses.replace(self._reading, bgr=bgr, pixel_window=pixel_window).read(picture)
 
-    def _each_unpadded(
-        self, detect: Callable[[Picture], Detections], masks: bool, batch: np.ndarray, padding: np.ndarray
-    ) -> Any:
-        if padding.ndim > 2:
-            return [self._each_unpadded(detect, masks, *pair) for pair in zip(batch, padding, strict=True)]
-        height, width = np.count_nonzero(~padding[:, :1]), np.count_nonzero(~padding[:1])
-        if padding[:height, :width].any() or np.count_nonzero(~padding) != height * width:
-            raise InputError("padding_mask must be false on each picture, and true only to its right and below it.")
-        if height:
-            return detect(batch[:height, :width])
-        # The frames that fill up a short clip.
-        nothing = {
+    def _detect_all(self, call: _Call, pictures: Sequence[Any]) -> list[Detections]:
+        def detect(pixels: np.ndarray) -> Detections:
+            return self._detections(call, pixels.shape, self._engine.run(pixels, call.options))
+
+        if call.tiles:
+            return [tiling.detect(picture, detect, call.reading, **call.tiles) for picture in pictures]
+        return [detect(call.reading.read(picture)) for picture in pictures]
+
+    def _nothing(self, call: _Call) -> Detections:
+        manifest = self._engine.manifest
+        results = {
             "boxes": np.empty((0, 4), np.float32),
             "scores": np.empty(0, np.float32),
             "class_ids": np.empty(0, np.int64),
             **dict.fromkeys(MASK_OUTPUTS, np.empty(0)),
+            **({"keypoints": np.empty((0, 0, 3), np.float32)} if "keypoints" in manifest.outputs else {}),
         }
-        return self._detections((0, 0), nothing, masks)
+        return self._detections(call, (0, 0), results)
 
-    def _detections(self, shape: tuple[int, ...], results: Mapping[str, np.ndarray], masks: bool) -> Detections:
-        boxes, scores, ids = results["boxes"], results["scores"], results["class_ids"]
-        rows = ids - self._first_id
+    def _detections(self, call: _Call, shape: tuple[int, ...], results: Mapping[str, np.ndarray]) -> Detections:
+        rows = results["class_ids"] - self._first_id
         if len(rows) and not 0 <= rows.min() <= rows.max() < len(self._names):
             raise ArtifactError(f"The manifest of {self.path} names too few classes. Recompile the model.")
-        box_masks = split_masks(*(results[name] for name in MASK_OUTPUTS)) if masks else None
-        inclusive = self._engine.manifest.config["inclusive_boxes"]
-        return Detections(boxes, scores, ids, self._names[rows], (shape[0], shape[1]), box_masks, inclusive)
+        self._ceilings.check(shape, call.options, results)
+        return Detections(
+            xyxy=results["boxes"],
+            confidence=results["scores"],
+            class_id=results["class_ids"],
+            class_name=self._names[rows],
+            picture_shape=(shape[0], shape[1]),
+            box_masks=split_masks(*(results[name] for name in MASK_OUTPUTS)) if call.options.masks else None,
+            inclusive_boxes=self._engine.manifest.config["inclusive_boxes"],
+            keypoints=results.get("keypoints"),
+            reading=call.reading,
+        )
 
 
 class ArrayModule(Module):
     """Call it with arrays, by position or by name. It returns an array, or a tuple if the graph has several outputs."""
 
-    def __init__(self, engine: Engine) -> None:
+    def __init__(self, engine: Engine, max_pixels: int | None = None) -> None:
         """Use `Module.load`."""
-        super().__init__(engine)
+        super().__init__(engine, max_pixels)
         self._graph = ArrayGraph(engine)
 
     @property
@@ -189,19 +251,3 @@ class ArrayModule(Module):
 
     def __repr__(self) -> str:
         return f"<Module {self.path}: ({', '.join(self.input_names)}) -> ({', '.join(self.output_names)})>"
-
-    def _check(self, **given: Any) -> Options:
-        self._engine.manifest.require_detector(self.path)
-        return super()._check(**given)
-
-
-def _each(detect: Callable[[Picture], Detections], pictures: Any) -> Any:
-    if isinstance(pictures, str | bytes | bytearray | memoryview | Image.Image) or hasattr(pictures, "read"):
-        return detect(pictures)
-    if hasattr(pictures, "__array__"):
-        pictures = as_array(pictures)
-        # An array of paths or of arrays, as a data frame's column gives, is a batch too.
-        if pictures.ndim <= 3 and not (pictures.ndim and pictures.dtype.kind in "OU"):
-            return detect(pictures)
-    batch = isinstance(pictures, Iterable) and not isinstance(pictures, Mapping)  # a dict's keys are not paths
-    return [_each(detect, item) for item in pictures] if batch else detect(pictures)

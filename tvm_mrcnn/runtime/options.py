@@ -4,28 +4,18 @@ import math
 import numbers
 from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import Any, TypedDict
+from typing import Any
 
 import numpy as np
 
 from tvm_mrcnn.artifact import Manifest
 from tvm_mrcnn.errors import ArtifactError, InputError, nearest_names
 
-MAX_PROPOSALS = 2**24 - 1
+INPUTS = ("picture", "thresholds", "classes", "limits", "score_threshold", "max_detections")
+MAX_PROPOSALS = 100_000  # or the compiled number; each takes some 55 kB in an R50-FPN
 MAX_SCALED_PIXELS = 2**26  # an R50-FPN needs over 10 GB for so many
 
 Input = np.ndarray | tuple[int, ...]  # a tensor or a shape
-
-
-class Given(TypedDict, total=False):
-    score_threshold: float | None
-    max_detections: int | None
-    masks: bool
-    classes: Iterable[str | int] | str | int | None
-    nms_threshold: float | None
-    mask_threshold: float | None
-    max_proposals: int | None
-    scale: float | None
 
 
 @dataclass(frozen=True)
@@ -38,12 +28,11 @@ class Options:
     mask_threshold: float
     max_proposals: int
     scale: float | None
+    own_scale: float  # the model's, if a factor is its size rule; else 0
 
     @classmethod
     def of(cls, manifest: Manifest, **given: Any) -> "Options":
-        """`given` are keys of `Given`. None, like a missing key, stands for the artifact's value."""
-        for name in given.keys() - Given.__annotations__.keys():
-            raise TypeError(f"There is no option {name!r}. {nearest_names(name, Given.__annotations__)}")
+        """`given` are a call's options. None, like a missing key, stands for the artifact's value."""
         compiled = {
             **{name: manifest.config[name] for name in (*_THRESHOLDS, "max_detections")},
             "max_proposals": manifest.config["rpn_post_nms_top_n"],
@@ -51,8 +40,12 @@ class Options:
             "classes": None,
             "scale": None,
         }
+        for name in given.keys() - compiled.keys():
+            raise TypeError(f"There is no option {name!r}. {nearest_names(name, compiled)}")
         values = compiled | {name: value for name, value in given.items() if value is not None}
-        proposals = whole_number("max_proposals", values["max_proposals"], 1, MAX_PROPOSALS)
+        proposals = whole_number(
+            "max_proposals", values["max_proposals"], 1, max(MAX_PROPOSALS, compiled["max_proposals"])
+        )
         if not isinstance(values["masks"], bool | np.bool_):
             raise InputError(f"masks must be True or False, not {values['masks']!r}.")
         options = cls(
@@ -65,6 +58,7 @@ class Options:
             classes=_wanted(manifest, values["classes"]),
             max_proposals=proposals,
             scale=_scale(values["scale"]),
+            own_scale=manifest.config.get("scale", 0),
         )
         for name, carrier, changed in (
             ("masks", "limits", options.masks != manifest.has_masks),
@@ -89,15 +83,14 @@ class Options:
         }
 
     def _scaled(self, height: int, width: int) -> tuple[int, int]:
-        if self.scale is None:
-            return 0, 0
-        rows, columns = (max(math.floor(min(side * self.scale, 2**40) + 0.5), 1) for side in (height, width))
+        scale = self.scale or self.own_scale
+        rows, columns = (max(math.floor(min(side * scale, 2**40) + 0.5), 1) for side in (height, width))
         if rows * columns > MAX_SCALED_PIXELS:
             raise InputError(
-                f"At scale {self.scale:g} the model would see {columns}x{rows} pixels at once, and the limit is "
+                f"At scale {scale:g} the model would see {columns}x{rows} pixels at once, and the limit is "
                 f"{MAX_SCALED_PIXELS:,}. Lower the scale, or work in tiles (tile=1024, --tile 1024)."
             )
-        return rows, columns
+        return (rows, columns) if self.scale else (0, 0)
 
 
 _THRESHOLDS = ("score_threshold", "nms_threshold", "mask_threshold")
