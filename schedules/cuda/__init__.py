@@ -6,7 +6,7 @@ from typing import Any
 from tvm_mrcnn.ops.conv import Conv
 from tvm_mrcnn.ops.depthwise import Depthwise
 from tvm_mrcnn.ops.kernel import Kernel
-from tvm_mrcnn.ops.masks import Paste
+from tvm_mrcnn.ops.masks import Paste, Predictor, Windows
 from tvm_mrcnn.ops.roi_pool import RoiPool
 from tvm_mrcnn.ops.selection import Nms, TopK
 from tvm_mrcnn.schedules.backend import Space, Template
@@ -35,5 +35,7 @@ TEMPLATES: dict[type, Template] = {
     TopK: _tunable(top_k.build, lambda op, rows: top_k.TopKKnobs()),
     Nms: _tunable(nms.build, lambda op, rows: nms.NmsKnobs()),
     Paste: _tunable(paste.build, lambda op, rows: paste.PasteKnobs()),
+    Predictor: Template(lambda op, knobs, target: paste.predictor(op)),
+    Windows: Template(lambda op, knobs, target: paste.windows(op)),
     **dict.fromkeys(gradients.TEMPLATES, Template(lambda op, knobs, target: gradients.build(op))),
 }

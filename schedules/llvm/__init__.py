@@ -2,14 +2,26 @@
 
 import contextlib
 
+from tvm_mrcnn.ops.attention import Attention
 from tvm_mrcnn.ops.conv import Conv
 from tvm_mrcnn.ops.depthwise import Depthwise
 from tvm_mrcnn.ops.kernel import Kernel
-from tvm_mrcnn.ops.masks import Paste
+from tvm_mrcnn.ops.layer_norm import LayerNorm
+from tvm_mrcnn.ops.masks import Paste, Predictor, Windows
 from tvm_mrcnn.ops.roi_pool import RoiPool
 from tvm_mrcnn.ops.selection import Nms, TopK
 from tvm_mrcnn.schedules.backend import Template
-from tvm_mrcnn.schedules.llvm import conv, depthwise, gradients, paste, roi_pool, selection, winograd
+from tvm_mrcnn.schedules.llvm import (
+    attention,
+    conv,
+    depthwise,
+    gradients,
+    layer_norm,
+    paste,
+    roi_pool,
+    selection,
+    winograd,
+)
 from tvm_mrcnn.schedules.llvm.choice import convolution_candidates, convolution_knobs
 from tvm_mrcnn.schedules.llvm.plain import build as build_plain
 from tvm_mrcnn.targets import Target
@@ -42,8 +54,12 @@ TEMPLATES: dict[type, Template] = {
         lambda op, rows, target: roi_pool.RoiPoolKnobs.default(target),
         lambda op, target: {roi_pool.RoiPoolKnobs: {"vectors": [1, 2, 4, 8, 16]}},
     ),
+    Attention: Template(lambda op, knobs, target: attention.build(op, target)),
+    LayerNorm: Template(lambda op, knobs, target: layer_norm.build(op, target)),
     TopK: Template(lambda op, knobs, target: selection.top_k(op)),
     Nms: Template(lambda op, knobs, target: selection.nms(op)),
     Paste: Template(lambda op, knobs, target: paste.build(op)),
+    Predictor: Template(lambda op, knobs, target: paste.predictor(op, target)),
+    Windows: Template(lambda op, knobs, target: paste.windows(op)),
     **dict.fromkeys(gradients.TEMPLATES, Template(lambda op, knobs, target: gradients.build(op, target))),
 }

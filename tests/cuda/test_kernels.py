@@ -8,20 +8,15 @@ import pytest
 import torch
 import torchvision
 from operator_cases import random_rois
-from torchvision.models.detection.roi_heads import paste_masks_in_image
 
 from tvm_mrcnn import targets
-from tvm_mrcnn.ops import masks
 from tvm_mrcnn.ops.compute import round_up
 from tvm_mrcnn.ops.conv import Conv
 from tvm_mrcnn.ops.deform_sampling import Deformation
 from tvm_mrcnn.ops.roi_pool import RoiPool
-from tvm_mrcnn.ops.selection import ABSENT, Nms, TopK
 from tvm_mrcnn.ops.window import Window
 from tvm_mrcnn.schedules import cuda
 from tvm_mrcnn.schedules.cuda.conv import ConvKnobs
-from tvm_mrcnn.schedules.cuda.nms import NmsKnobs
-from tvm_mrcnn.schedules.cuda.top_k import TopKKnobs
 
 TARGET, SAME = targets.resolve("cuda:sm_75"), Window.square(3)
 FEW, MANY = 100, 10**6  # pixels for which the default tile is the smallest, and the largest
@@ -168,80 +163,3 @@ def test_roi_align(driver):
             wanted.append(as_rows(torchvision.ops.roi_align(x, rois, op.size, 0.5, ratio, aligned), op.stored_channels))
     for (*_, got), want in zip(driver.run(calls), wanted, strict=True):
         np.testing.assert_allclose(got, want, rtol=1e-3 if got.dtype == np.float16 else 0, atol=2e-5)
-
-
-def test_top_k_ranks_every_sign_and_skips_empty_slots(driver):
-    op, rng, calls, wanted = TopK(16, 2, 3), np.random.default_rng(2), [], []
-    funcs = [cuda.build(op, knobs, TARGET).func for knobs in (TopKKnobs(), TopKKnobs(6, 1))]
-    sizes = [(0, 4), (1, 1), (5, 100), (341, 1), (342, 64), (2000, 7000), (5500, 1000)]
-    for func, (rows, k) in itertools.product(funcs, sizes):
-        values = rng.choice([*rng.normal(-3, 2, 500), 0.0, -0.0, np.inf, np.nan, ABSENT], (rows, 16)).astype("f4")
-        flat = values[:, 2:5].ravel()
-        best = [index for index in np.argsort(-flat, kind="stable") if flat[index] > ABSENT][:k]
-        calls.append((func, [values, unwritten(k, "int32")]))
-        wanted.append(best + [-1] * (k - len(best)))
-    assert [got.tolist() for _, got in driver.run(calls)] == wanted
-
-
-def suppress(driver, cases):
-    """A case is an operator, its candidates and the limit."""
-    funcs, calls = {op: cuda.build(op, NmsKnobs(), TARGET).func for op, _, _ in cases}, []
-    for op, candidates, limit in cases:
-        order = np.argsort(-candidates[:, 4], kind="stable").astype(np.int32)
-        order[candidates[order, 4] == ABSENT] = -1
-        calls.append(
-            (funcs[op], [candidates.astype("f4"), order, limit, unwritten(len(order), "int32"), unwritten(1, "int64")])
-        )
-    return [kept[: count[0]].tolist() for *_, kept, count in driver.run(calls)]
-
-
-def test_nms_keeps_what_torchvision_keeps_in_each_class(driver):
-    rng, cases, wanted = np.random.default_rng(3), [], []
-    for count, absent, limit in [(0, 0, 5), (9, 9, 5), (64, 0, 99), (65, 0, 99), (900, 70, 130), (6000, 0, 10000)]:
-        corners, groups, scores = (
-            rng.uniform(0, count**0.5 * 4, (count, 2)),
-            rng.integers(0, 5, count),
-            rng.permutation(count) - 9000.0,
-        )
-        boxes = np.hstack([corners, corners + rng.uniform(5, 40, (count, 2))]).astype("f4")
-        scores[count - absent :] = ABSENT
-        present = (torch.tensor(array[: count - absent]) for array in (boxes, scores.astype("f4"), groups))
-        wanted.append(torchvision.ops.boxes._batched_nms_vanilla(*present, 0.4)[:limit].tolist())
-        cases.append((Nms(0.4, groups=5), np.column_stack([boxes, scores, groups]), limit))
-    assert suppress(driver, cases) == wanted and len(wanted[-1]) > 4096
-
-
-def test_nms_conventions(driver):
-    scores = [0.9, *[0.8] * 99, 0.7]
-    apart = np.array([[20 * i, 0, 20 * i + 10, 10, score, i % 2] for i, score in enumerate(scores)])
-    flat = apart * np.where(np.arange(101)[:, None] == 0, [1, 1, 0, 1, 1, 1], 1)
-    # With the last pixel counted, these are 10 x 10 and 10 x 5: an IoU of exactly one half.
-    halves = np.array([[0, 0, 9, 9, 0.9, 0], [0, 0, 9, 4, 0.8, 0]])
-    cases = [
-        (Nms(0.5, groups=2), apart, 2, [0, 1]),
-        (Nms(0.5, groups=2, keep_ties=True), apart, 2, [*range(100)]),
-        (Nms(0.5, groups=2, group_limit=40), apart, 200, [*range(80)]),
-        (Nms(0.5, groups=2, drop_empty=True), flat, 70, [*range(1, 70)]),
-        (Nms(0.5, inclusive_boxes=True), halves, 5, [0]),
-        (Nms(0.5, groups=2), halves + np.array([0, 0, 1, 1, 0, 0]), 5, [0, 1]),
-    ]
-    assert suppress(driver, [case[:3] for case in cases]) == [case[3] for case in cases]
-
-
-def test_paste(driver):
-    shape, rng = (280, 560), np.random.default_rng(4)
-    corners = np.sort(rng.uniform(0, 1, (6, 2, 2)) * shape[::-1], 1).reshape(-1, 4)
-    boxes = np.vstack([corners, [0, 0, 560, 280], [559.5, 279.5, 560, 280], [3.2, 4.1, 3.4, 90]]).astype("f4")
-    maps = rng.uniform(0, 1, (len(boxes), 28, 28)).astype("f4")
-    wanted = paste_masks_in_image(torch.tensor(maps)[:, None], torch.tensor(boxes), shape)[:, 0].numpy()
-    spans = [[np.flatnonzero(want.any(axis))[[0, -1]] for axis in (0, 1)] for want in wanted]
-    windows = np.array([[x[0], y[0], x[1] - x[0] + 1, y[1] - y[0] + 1] for x, y in spans], "i4")
-    offsets = np.cumsum([0, *((windows[:, 2] + 7) // 8 * windows[:, 3])])
-    arguments = [maps, boxes, windows, offsets, *shape, unwritten(offsets[-1], "uint8")]
-    ((*_, bits),) = driver.run([(default(masks.Paste(28, "padded", 0.5)).func, arguments)])
-    for (x, y, width, height), start, end, want in zip(windows, offsets, offsets[1:], wanted, strict=False):
-        rows = np.unpackbits(bits[start:end].reshape(height, -1), 1, bitorder="little")
-        want = want[y : y + height, x : x + width]
-        decided = np.abs(want - 0.5) > 1e-4
-        assert not rows[:, width:].any()
-        np.testing.assert_array_equal(rows[:, :width][decided], want[decided] > 0.5)

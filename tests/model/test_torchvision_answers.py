@@ -107,7 +107,7 @@ def between_stages(tiny_model, tmp_path_factory):
 @torch.no_grad()
 def test_stage_by_stage(between_stages, tiny_model, shape):
     pixels = picture(*shape, seed=4)
-    boxes, scores, labels, probabilities, _, _, *between = between_stages.run(pixels).values()
+    boxes, scores, labels, probabilities, _, _, _, *between = between_stages.run(pixels).values()
     ours = iter(between)
 
     def check_maps(maps):

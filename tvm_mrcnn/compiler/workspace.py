@@ -100,7 +100,9 @@ def _assign_slots(
 ) -> tuple[list[_Slot], dict[relax.Var, int]]:
     last_use = {variable: at for at, binding in enumerate(bindings) for variable in _variables(binding.value)}
     tuples = [binding.value for binding in bindings if isinstance(binding.value, relax.Tuple)]
-    escaping = {variable for value in [result, *tuples] for variable in _variables(value)}
+    calls = [binding.value for binding in bindings if isinstance(binding.value, relax.Call)]
+    views = [call for call in calls if call.op == tvm.ir.Op.get("relax.memory.view")]
+    escaping = {variable for value in [result, *tuples, *views] for variable in _variables(value)}
     slots: list[_Slot] = []
     slot_of: dict[relax.Var, int] = {}
     for at, binding in enumerate(bindings):

@@ -107,6 +107,11 @@ class Graph:
         self._builder.match_cast(self._builder.emit(shape), relax.ShapeType([variable]))
         return variable
 
+    def first_rows(self, tensor: Tensor, count: Expr) -> Tensor:
+        """A view, which costs no kernel."""
+        shape = tensor_type([count, *list(tensor.ty.shape.values)[1:]]).shape
+        return self._builder.emit(relax.op.memory.view(tensor, shape))
+
     def check_size(self, value: Expr, wanted: Expr) -> None:
         """Make a call fail at this point unless two sizes are equal."""
         difference = substituted(value - wanted, {})

@@ -23,7 +23,7 @@ def build(
     layers = Layers(graph, spec.config, spec.weights, precision)
     with graph.function():
         graph.stage = "resize"
-        request = Request(graph, spec.config)
+        request = Request(graph, spec.config, detector.stages[-1].classes)
         image = request.image(detector.backbone.border)
         graph.stage = "backbone"
         stages = parts.backbone(detector.backbone, layers, image)
@@ -44,6 +44,7 @@ def build(
         outputs = {"boxes": boxes, "scores": found.scores, "class_ids": found.labels, **found.added}
         if MASKS in outputs:
             outputs |= paste(scene, outputs[MASKS], boxes)
+        outputs["proposal_cutoff"] = proposals.cutoff
 
         maps = {"stages": stages.maps, "pyramid": scene.pyramid.maps, "rpn": rpn_outputs, "box_head": [head]}
         between = {name: [x.tensor for x in group] for name, group in maps.items()}

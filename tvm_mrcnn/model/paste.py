@@ -7,10 +7,11 @@ from tvm_mrcnn.ops import masks
 
 def paste(scene: Scene, probabilities: Tensor, boxes: Tensor) -> dict[str, Tensor]:
     """The outputs `windows` and `bits`."""
-    graph, config, sides = scene.layers.graph, scene.layers.config, (scene.request.old_height, scene.request.old_width)
-    op = masks.Paste(int(probabilities.ty.shape[1]), config.mask_paste, config.mask_threshold)
-    windows = graph.compute(masks.windows, boxes, *sides, paste=op)
-    offsets = graph.compute(masks.offsets, windows)
-    total = graph.counted_size("mask_bytes", graph.compute(masks.last_offset, offsets), 1 << 18, None)
-    inputs = [probabilities, boxes, windows, offsets]
+    graph, request, count = scene.layers.graph, scene.request, probabilities.ty.shape[0]
+    sides, boxes = (request.old_height, request.old_width), graph.first_rows(boxes, count)
+    op = masks.Paste(int(probabilities.ty.shape[1]), scene.layers.config.mask_paste)
+    results = [tensor_type([count, 4], "int32"), tensor_type([count], "int64"), tensor_type([1], "int64")]
+    windows, offsets, counted = graph.call(masks.Windows(op), "windows", [boxes], sides, results)
+    total = graph.counted_size("mask_bytes", counted, 1 << 18, None)
+    inputs = [probabilities, boxes, windows, offsets, request.thresholds]
     return {"windows": windows, "bits": graph.call(op, "paste", inputs, sides, tensor_type([total], "uint8"))}

@@ -2,17 +2,18 @@
 
 import math
 from collections.abc import Sequence
+from dataclasses import dataclass
 
 from tvm import te, tirx
 
 from tvm_mrcnn.config import ModelConfig
-from tvm_mrcnn.ops.compute import Expr, Tiled, branch, clamp, f32, i64, pick, placed
-from tvm_mrcnn.ops.selection import ABSENT, CANDIDATE_WIDTH, GROUP, SCORE
+from tvm_mrcnn.ops.compute import Expr, branch, clamp, f32, i64, pick, size
+from tvm_mrcnn.ops.selection import ABSENT, DROPPED, GROUP, SCORE, SCORE_THRESHOLD, Outputs, Ranking, buffer, stored
 
 _LARGEST_LOG_GROWTH = math.log(1000 / 16)
 
 
-def _decoded(
+def decoded(
     box: Sequence[Expr], deltas: Sequence[Expr], weights: Sequence[float], limits: Sequence[Expr], config: ModelConfig
 ) -> tuple[list[Expr], list[Expr]]:
     """The corners of `box` moved by `deltas` and clipped to `limits` (width, height), and the clipped sides."""
@@ -28,100 +29,124 @@ def _decoded(
     return [*lows, *highs], [high - low + extra for low, high in zip(lows, highs, strict=True)]
 
 
-def proposal_candidates(anchors: te.Tensor, height: Expr, width: Expr, *per_level: Expr, config: ModelConfig) -> Tiled:
-    """Decode only the anchors that top-k chose. A candidate's score is its logit and its group is its level.
+@dataclass(frozen=True)
+class AnchorScores:
+    """A list per level for `TopK`. A candidate's score is its logit and its group is its level.
 
-    Each level gives five arguments: the head's output (logits, then deltas), the chosen indices, the grid's width,
-    and the anchors' step in y and in x.
+    The parameters are the anchors of a cell on each level; each level's head output (logits, then deltas); the
+    image's height and width; and for each level its grid's width and the anchors' step in y and in x.
     """
-    heads, chosen, columns, y_steps, x_steps = (per_level[field::5] for field in range(5))
-    count, per_cell = chosen[0].shape[0], anchors.shape[1]
 
-    def gather(level: int, slot: Expr, field: Expr) -> Expr:
-        index = i64(tirx.max(chosen[level][slot], 0))
-        cell, anchor = index // per_cell, index % per_cell
-        y, x = (
-            tirx.truncdiv(cell, columns[level]) * y_steps[level],
-            tirx.truncmod(cell, columns[level]) * x_steps[level],
-        )
-        corners = [anchors[level, anchor, corner] + f32(y if corner % 2 else x) for corner in range(4)]
-        deltas = [heads[level][cell, per_cell + 4 * anchor + corner] for corner in range(4)]
-        return pick(
-            field, [*corners, *deltas, tirx.Select(chosen[level][slot] < 0, f32(ABSENT), heads[level][cell, anchor])]
-        )
+    config: ModelConfig
+    levels: int
+    per_cell: int
+    width: int  # of a head's output
 
-    raw = te.compute(
-        (len(heads), count, 9),
-        lambda p, slot, field: branch(p, [gather(n, slot, field) for n in range(len(heads))]),
-        "raw",
-    )
+    def ranking(self) -> Ranking:
+        config, per_cell, height, width = self.config, self.per_cell, size("height"), size("width")
+        anchors = buffer("anchors", [self.levels, per_cell, 4])
+        heads = [buffer(f"head{level}", [size(f"cells{level}"), self.width]) for level in range(self.levels)]
+        grids = [[size(f"{name}{level}") for name in ("columns", "y_step", "x_step")] for level in range(self.levels)]
 
-    def candidate(level: Expr, slot: Expr, column: Expr) -> Expr:
-        *values, logit = (raw[level, slot, field] for field in range(9))
-        box, sides = _decoded(values[:4], values[4:], config.rpn_delta_weights, (width, height), config)
-        least = config.rpn_min_size
-        tests = [side > least if config.rpn_min_size_strict else side >= least for side in sides]
-        if config.rpn_score_threshold > 0:
-            tests.append(tirx.sigmoid(logit) >= config.rpn_score_threshold)
-        score = tirx.Select(tirx.all(*tests), logit, f32(ABSENT))
-        return placed(pick(column, [*box, score, f32(level)]), True, level * count + slot, column)
+        def passes(anchor: Expr, logit: Expr) -> Expr:
+            least = config.rpn_score_threshold
+            return tirx.sigmoid(logit) >= least if least > 0 else logit > f32(ABSENT)
 
-    tiled = te.compute((len(heads), count, CANDIDATE_WIDTH), candidate, "candidates")
-    return Tiled(tiled, (len(heads) * count, CANDIDATE_WIDTH))
+        def fetch(level: Expr, cell: Expr, anchor: Expr) -> list[Expr]:
+            columns, y_step, x_step = (pick(level, options) for options in zip(*grids, strict=True))
+            y, x = tirx.truncdiv(cell, columns) * y_step, tirx.truncmod(cell, columns) * x_step
+            corners = [anchors[level, anchor, corner] + f32(y if corner % 2 else x) for corner in range(4)]
+            return corners + [
+                branch(level, [head[cell, per_cell + 4 * anchor + d] for head in heads]) for d in range(4)
+            ]
+
+        def decode(level: Expr, anchor: Expr, logit: Expr, values: Sequence[Expr]) -> list[Expr]:
+            box, sides = decoded(values[:4], values[4:], config.rpn_delta_weights, (width, height), config)
+            side, least = tirx.min(*sides), config.rpn_min_size
+            large = side > least if config.rpn_min_size_strict else side >= least
+            return [*box, logit, tirx.Select(large, f32(level), f32(DROPPED))]
+
+        parameters = [anchors, *heads, height, width, *(extent for grid in grids for extent in grid)]
+        return Ranking(parameters, heads, 0, per_cell, False, passes, fetch, decode)
 
 
-def class_candidates(
-    head: te.Tensor,
-    rois: te.Tensor,
-    threshold: te.Tensor,
-    height: Expr,
-    width: Expr,
-    *,
-    classes: int,
-    shared_box: bool,
-    config: ModelConfig,
-) -> Tiled:
-    """A candidate per RoI and class, decoded only if its score passes. `head` holds the logits, then the deltas."""
-    count = rois.shape[0]
-    k, n = te.reduce_axis((0, classes + 1), "k"), te.reduce_axis((0, classes + 1), "n")
-    peak = te.compute((count,), lambda r: te.max(head[r, k], k), "peak")
-    odds = te.compute((count, classes + 1), lambda r, label: tirx.exp(head[r, label] - peak[r]), "odds")
-    total = te.compute((count,), lambda r: te.sum(odds[r, n], n), "total")
+@dataclass(frozen=True)
+class ClassScores:
+    """One list for `TopK`, with a candidate per RoI and wanted class whose score passes. Its group is its class.
 
-    def candidate(r: Expr, label: Expr, column: Expr) -> Expr:
-        score, first = odds[r, label + 1] / total[r], classes + 1 + (0 if shared_box else 4 * label)
-        roi, deltas = [rois[r, 1 + corner] for corner in range(4)], [head[r, first + corner] for corner in range(4)]
-        box, sides = _decoded(roi, deltas, config.box_delta_weights, (width, height), config)
-        kept = score
-        if config.box_min_size > 0:
-            kept = tirx.Select(tirx.min(*sides) >= config.box_min_size, score, f32(ABSENT))
-        value = tirx.if_then_else(score > threshold[0], pick(column, [*box, kept, f32(label)]), f32(ABSENT))
-        return placed(value, True, r * classes + label, column)
+    The parameters are the head's output (the background's score, the classes', then the deltas), the RoIs,
+    `thresholds`, a flag per class, and the image's height and width.
+    """
 
-    tiled = te.compute((count, classes, CANDIDATE_WIDTH), candidate, "candidates")
-    return Tiled(tiled, (count * classes, CANDIDATE_WIDTH))
+    config: ModelConfig
+    classes: int
+    width: int  # of the head's output
+    delta_weights: tuple[float, ...]
+    shared_box: bool = False  # the head has four deltas in all, not four per class
+    probabilities: bool = False  # the scores are those already, and not logits
 
+    def ranking(self) -> Ranking:
+        config, height, width = self.config, size("height"), size("width")
+        head, rois = buffer("head", [size("rows"), self.width]), buffer("rois", [size("roi_count"), 5])
+        thresholds, wanted = buffer("thresholds", [3]), buffer("wanted", [self.classes], "uint8")
 
-def kept_rois(candidates: te.Tensor, kept: te.Tensor, count: Expr) -> te.Tensor:
-    return te.compute(
-        (count, 5),
-        lambda r, column: tirx.Select(column == 0, f32(0), candidates[kept[r], tirx.max(column - 1, 0)]),
-        "rois",
-    )
+        def passes(label: Expr, score: Expr) -> Expr:
+            return tirx.all(score > thresholds[SCORE_THRESHOLD], wanted[label] != 0)
+
+        def fetch(_: Expr, row: Expr, label: Expr) -> list[Expr]:
+            first = self.classes + 1 + (0 if self.shared_box else 4 * label)
+            return [rois[row, 1 + corner] for corner in range(4)] + [head[row, first + delta] for delta in range(4)]
+
+        def decode(_: Expr, label: Expr, score: Expr, values: Sequence[Expr]) -> list[Expr]:
+            box, sides = decoded(values[:4], values[4:], self.delta_weights, (width, height), config)
+            if config.box_min_size > 0:
+                return [*box, score, tirx.Select(tirx.min(*sides) >= config.box_min_size, f32(label), f32(DROPPED))]
+            return [*box, score, f32(label)]
+
+        parameters = [head, rois, thresholds, wanted, height, width]
+        return Ranking(parameters, [head], 1, self.classes, not self.probabilities, passes, fetch, decode)
 
 
-def kept_scores(candidates: te.Tensor, kept: te.Tensor, count: Expr) -> te.Tensor:
-    return te.compute((count,), lambda r: candidates[kept[r], SCORE], "scores")
+@dataclass(frozen=True)
+class Proposals:
+    """Results of `Nms`: RoIs, and the pair of their count and the objectness probability of the last."""
+
+    def outputs(self) -> Outputs:
+        rois, cutoff = buffer("rois", [size("room"), 5]), buffer("cutoff", [2])
+
+        def keep(place: Expr, candidate: Sequence[Expr]) -> tirx.Stmt:
+            return stored(rois, [place], [f32(0), *candidate[:4]])
+
+        def finish(count: Expr, logit: Expr) -> tirx.Stmt:
+            return stored(cutoff, [], [f32(count), tirx.Select(count > 0, tirx.sigmoid(logit), f32(0))])
+
+        return Outputs([rois, cutoff], keep, finish)
 
 
-def kept_labels(candidates: te.Tensor, kept: te.Tensor, count: Expr, *, first: int) -> te.Tensor:
-    return te.compute((count,), lambda r: i64(candidates[kept[r], GROUP]) + first, "labels")
+@dataclass(frozen=True)
+class Detections:
+    """Results of `Nms`: RoIs, scores and labels."""
+
+    first_label: int = 0
+
+    def outputs(self) -> Outputs:
+        room = size("room")
+        rois, scores, labels = buffer("rois", [room, 5]), buffer("scores", [room]), buffer("labels", [room], "int64")
+
+        def keep(place: Expr, candidate: Sequence[Expr]) -> tirx.Stmt:
+            return tirx.stmt_seq(
+                stored(rois, [place], [f32(0), *candidate[:4]]),
+                tirx.BufferStore(scores, candidate[SCORE], [place]),
+                tirx.BufferStore(labels, i64(candidate[GROUP]) + self.first_label, [place]),
+            )
+
+        return Outputs([rois, scores, labels], keep)
 
 
 def original_boxes(
     rois: te.Tensor, height: Expr, width: Expr, old_height: Expr, old_width: Expr, *, clip: bool
 ) -> te.Tensor:
-    """RoIs in the resized picture as boxes in the original one."""
+    """RoIs in the resized image as boxes in the original one."""
 
     def corner(r: Expr, column: Expr) -> Expr:
         old, new = (f32(pick(column % 2, pair)) for pair in ((old_width, old_height), (width, height)))

@@ -1,4 +1,4 @@
-"""The end of the mask head, and pasting its maps into the picture as packed bits."""
+"""The end of the mask head, and pasting its maps into the image as packed bits."""
 
 from dataclasses import dataclass
 from typing import Literal
@@ -14,21 +14,37 @@ from tvm_mrcnn.ops.compute import (
     clamp,
     f32,
     i64,
-    pick,
+    matrix,
     placed,
     size,
 )
+from tvm_mrcnn.ops.selection import MASK_THRESHOLD, buffer, stored
 
 
-def probabilities(
-    upsampled: te.Tensor, labels: te.Tensor, weight: te.Tensor, bias: te.Tensor, *, pooled: int, first_label: int
-) -> te.Tensor:
-    """The predictor, for each detection's own class alone. A row of `upsampled` holds the 2 x 2 pixels of a cell."""
-    channels, lanes = weight.shape[1], CHANNEL_MULTIPLE
+@dataclass(frozen=True)
+class Predictor:
+    """The mask head's last layer and its sigmoid, for each detection's own class alone.
+
+    Called with the upsampled maps, in which a row holds the 2 x 2 pixels of a cell; the labels; a row of weights per
+    class, or one for all; and the biases.
+    """
+
+    channels: int  # of a pixel, as stored
+    classes: int
+    pooled: int  # the side of a map before it was upsampled
+    first_label: int
+    dtype: str = "float32"
+
+
+def probabilities(op: Predictor) -> Compute:
+    """Stages: `partial` has a sum for each lane of the channels, and `logits` the sum of those."""
+    channels, pooled, lanes = op.channels, op.pooled, CHANNEL_MULTIPLE
+    upsampled, labels = matrix("upsampled", 4 * channels, op.dtype), te.placeholder((size("count"),), "int64", "labels")
+    weight, bias = te.placeholder((op.classes, channels), name="weight"), te.placeholder((op.classes,), name="bias")
     step, lane = te.reduce_axis((0, channels // lanes), "step"), te.reduce_axis((0, lanes), "lane")
 
     def row(d: Expr) -> Expr:
-        return labels[d] - first_label if weight.shape[0] > 1 else 0
+        return labels[d] - op.first_label if op.classes > 1 else 0
 
     def partial_sum(d: Expr, cell: Expr, part: Expr, k: Expr) -> Expr:
         c = step * lanes + k
@@ -36,26 +52,26 @@ def probabilities(
 
     partial = te.compute((labels.shape[0], pooled * pooled, 4, lanes), partial_sum, "partial")
     logits = te.compute(partial.shape[:3], lambda d, cell, part: te.sum(partial[d, cell, part, lane], lane), "logits")
-    return te.compute(
+    result = te.compute(
         (labels.shape[0], 2 * pooled, 2 * pooled),
         lambda d, y, x: tirx.sigmoid(logits[d, y // 2 * pooled + x // 2, y % 2 * 2 + x % 2] + bias[row(d)]),
-        "probabilities",
+        "result",
     )
+    return Compute([upsampled, labels, weight, bias], [], result)
 
 
 @dataclass(frozen=True)
 class Paste:
-    """Called with the probabilities, boxes, windows and offsets; then the picture's H and W."""
+    """Called with the probabilities, boxes, windows, offsets and `thresholds`; then the image's H and W."""
 
     side: int  # of a map of probabilities
     rule: Literal["padded", "sampled"]  # as `ModelConfig.mask_paste`
-    threshold: float
 
     def pixel_range(self, low: Expr, high: Expr) -> tuple[Expr, Expr]:
         """The first and last pixel, along one axis, that the mask of a box can cover."""
         if self.rule == "sampled":
             return tirx.floor(low) - 1.0, tirx.ceil(high)
-        # The maximum keeps the product from being fused into the sums: whole-picture boxes land on whole numbers.
+        # The maximum keeps the product from being fused into the sums: whole-image boxes land on whole numbers.
         half = tirx.max((high - low) * 0.5 * ((self.side + 2) / self.side), -1e30)
         return tirx.trunc((high + low) * 0.5 - half), tirx.trunc((high + low) * 0.5 + half)
 
@@ -69,41 +85,48 @@ class Paste:
         return clamp(step * (f32(pixel) - first + 0.5) - 0.5, 0, self.side + 1)
 
 
-def windows(boxes: te.Tensor, height: Expr, width: Expr, *, paste: Paste) -> te.Tensor:
-    """(x, y, width, height) of the part of the picture that each mask can cover."""
+@dataclass(frozen=True)
+class Windows:
+    """The part of the image that each mask can cover, and its place among the packed bits.
 
-    def field(d: Expr, column: Expr) -> Expr:
-        axis = column % 2
-        first, last = paste.pixel_range(boxes[d, axis], boxes[d, axis + 2])
-        start = clamp(first, 0, pick(axis, [width, height]))
-        end = clamp(last + 1.0, start, pick(axis, [width, height]))
-        return tirx.Select(column < 2, start, end - start).astype("int32")
+    Called with the boxes, and the image's H and W. The outputs are the int32 windows (x, y, width, height), the int64
+    offset of each mask's bytes, and the int64 count of all bytes, of shape (1,).
+    """
 
-    return te.compute(boxes.shape, field, "windows")
+    paste: Paste
 
 
-def offsets(window: te.Tensor) -> te.Tensor:
-    """Where each mask's bytes start, and then where the last one's end."""
-    other = te.reduce_axis((0, window.shape[0] + 1), "other")  # a sum over nothing would leave its result unset
-    length = i64(ceil_div(window[other, 2], 8)) * i64(window[other, 3])
-    return te.compute(
-        (window.shape[0] + 1,), lambda d: te.sum(tirx.if_then_else(other < d, length, i64(0)), other), "offsets"
-    )
+class Layout:
+    """The parameters of a `Windows` kernel, and its arithmetic for one mask."""
 
+    def __init__(self, op: Windows) -> None:
+        self._paste, self.count, self._limits = op.paste, size("count"), [size("width"), size("height")]
+        self._boxes, self._windows = buffer("boxes", [self.count, 4]), buffer("windows", [self.count, 4], "int32")
+        self.offsets, self.total = buffer("offsets", [self.count], "int64"), buffer("total", [1], "int64")
+        self.parameters = [self._boxes, *reversed(self._limits), self._windows, self.offsets, self.total]
 
-def last_offset(offset: te.Tensor) -> te.Tensor:
-    return te.compute((1,), lambda _: offset[offset.shape[0] - 1], "total")
+    def store_window(self, d: Expr) -> tirx.Stmt:
+        starts, lengths = [], []
+        for axis, limit in enumerate(self._limits):
+            first, last = self._paste.pixel_range(self._boxes[d, axis], self._boxes[d, axis + 2])
+            starts.append(clamp(first, 0, limit))
+            lengths.append(clamp(last + 1.0, starts[-1], limit) - starts[-1])
+        return stored(self._windows, [d], [field.astype("int32") for field in (*starts, *lengths)])
+
+    def byte_count(self, d: Expr) -> Expr:
+        """Of a mask whose window is stored."""
+        return i64(ceil_div(self._windows[d, 2], 8)) * i64(self._windows[d, 3])
 
 
 def paste(op: Paste) -> Compute:
     """Stages, per detection: `ringed` is the map with its ring of zeros, `stretched` has the window's width, and
-    `result` its height too, thresholded and packed. Loops over the picture are void beyond the window.
+    `result` its height too, thresholded and packed. Loops over the image are void beyond the window.
     """
     derived, count, height, width = DerivedSizes(), size("count"), size("height"), size("width")
     maps = te.placeholder((count, op.side, op.side), name="maps")
     boxes = te.placeholder((count, 4), name="boxes")
     window = te.placeholder((count, 4), "int32", "windows")
-    offset = te.placeholder((size("offsets"),), "int64", "offsets")
+    offset, thresholds = te.placeholder((count,), "int64", "offsets"), te.placeholder((3,), name="thresholds")
     most_bytes = derived("most_bytes", ceil_div(width, 8))
 
     def row_bytes(d: Expr) -> Expr:
@@ -128,12 +151,13 @@ def paste(op: Paste) -> Compute:
 
     def pack(d: Expr, y: Expr, byte: Expr) -> Expr:
         at, bits = op.source(boxes[d, 1], boxes[d, 3], y + window[d, 1]), tirx.const(0, "int32")
+        threshold = thresholds[MASK_THRESHOLD]
         for bit in range(8):
             value = between(at, lambda near, bit=bit: stretched[d, near, bit, byte])
-            covered = value >= op.threshold if op.rule == "sampled" else value > op.threshold
+            covered = value >= threshold if op.rule == "sampled" else value > threshold
             bits |= tirx.Select(covered, 1 << bit, 0)
         exists = tirx.all(y < i64(window[d, 3]), byte < row_bytes(d))
         return placed(bits.astype("uint8"), exists, offset[d] + y * row_bytes(d) + byte)
 
     result = te.compute((count, height, most_bytes), pack, "result")
-    return Compute([maps, boxes, window, offset], [height, width], result, (size("total"),), derived)
+    return Compute([maps, boxes, window, offset, thresholds], [height, width], result, (size("total"),), derived)

@@ -1,4 +1,4 @@
-"""From a picture to the network's input: resized as the source framework does, normalised and padded."""
+"""From an image to the network's input: resized as the source framework does, normalised and padded."""
 
 from collections.abc import Callable
 
@@ -7,14 +7,20 @@ from tvm import te, tirx
 from tvm_mrcnn.config import ModelConfig
 from tvm_mrcnn.ops.compute import Expr, Tiled, as_type, dtype_of, f32, i64, pick, placed, round_up
 
-Pixels = Callable[[Expr, Expr, Expr], Expr]  # (y, x, channel) of the resized picture, on the scale of 0 to 255
+Pixels = Callable[[Expr, Expr, Expr], Expr]  # (y, x, channel) of the resized image, on the scale of its pixels
 
 
 def resized_size(config: ModelConfig, height: Expr, width: Expr) -> tuple[Expr, Expr]:
-    """The rules of `ModelConfig.resize_rule`, in float64 and in the sources' order of operations."""
+    """The rules of `ModelConfig.resize_rule` and `scale_rule`, in float64 and in the sources' order of operations."""
     sides = [_f64(height), _f64(width)]
     short, long = tirx.min(*sides), tirx.max(*sides)
     least, most = _f64(config.min_size), _f64(config.max_size)
+    if config.scale:
+        whole = _truncated if config.scale_rule == "floor_then_fit" else _rounded
+        scaled = [tirx.max(whole(side * _f64(config.scale)), _f64(1)) for side in sides]
+        if config.scale_rule == "round":
+            return i64(scaled[0]), i64(scaled[1])
+        least, most = tirx.min(*scaled), tirx.max(*scaled)
     if config.resize_rule == "short_side":
         target = tirx.Select(long / short * least > most, _rounded_to_even(most * short / long), least)
         sides = [tirx.Select(side == short, target, target * long / short) for side in sides]
@@ -30,7 +36,9 @@ def resized_size(config: ModelConfig, height: Expr, width: Expr) -> tuple[Expr, 
 
 def network_input(picture: te.Tensor, height: Expr, width: Expr, *, config: ModelConfig, border: int) -> Tiled:
     """Zeros pad it to `config.size_divisor`, and a further `border` on every side spares the stem its own padding."""
-    resize = {"float": _float, "antialiased": _antialiased, "fixed_point": _fixed_point}[config.interpolation]
+    # Pillow resizes only bytes in colour, so the frameworks that use it hand other pixels to torch.
+    antialiased = _antialiased if str(picture.dtype) == "uint8" else _float
+    resize = {"float": _float, "antialiased": antialiased, "fixed_point": _opencv}[config.interpolation]
     pixels, channels = resize(picture, height, width), int(picture.shape[2])
     rows, columns = (round_up(side, config.size_divisor) + 2 * border for side in (height, width))
     order = [2, 1, 0, *range(3, channels)] if config.channel_order == "bgr" and channels >= 3 else range(channels)
@@ -55,9 +63,13 @@ def _unfused(product: Expr) -> Expr:
     return tirx.max(product, as_type(0, dtype_of(product)))
 
 
-def _rounded(product: Expr) -> Expr:
+def _truncated(value: Expr) -> Expr:
     """Of a value that is not negative. By a cast, since Relax cannot type a call to `floor` inside a shape."""
-    return _f64(i64(_unfused(product) + _f64(0.5)))
+    return _f64(i64(value))
+
+
+def _rounded(product: Expr) -> Expr:
+    return _truncated(_unfused(product) + _f64(0.5))
 
 
 def _rounded_to_even(value: Expr) -> Expr:
@@ -85,8 +97,11 @@ def _float(picture: te.Tensor, height: Expr, width: Expr) -> Pixels:
     return pixels
 
 
-def _fixed_point(picture: te.Tensor, height: Expr, width: Expr) -> Pixels:
-    """OpenCV's INTER_LINEAR on bytes, bit for bit: weights of 11 bits, and its shifts between the two passes."""
+def _opencv(picture: te.Tensor, height: Expr, width: Expr) -> Pixels:
+    """OpenCV's INTER_LINEAR. On bytes it is bit for bit: weights of 11 bits, and its shifts between the two passes.
+    Other pixels are blended in float32, and whole numbers rounded again.
+    """
+    dtype = str(picture.dtype)
 
     def taps(old: Expr, new: Expr, name: str) -> tuple[te.Tensor, te.Tensor]:
         def exact(i: Expr) -> Expr:
@@ -96,7 +111,8 @@ def _fixed_point(picture: te.Tensor, height: Expr, width: Expr) -> Pixels:
             share = exact(i) - tirx.floor(exact(i))
             if name == "x":
                 share = tirx.Select(tirx.all(exact(i) >= 0.0, exact(i) < f32(old - 1)), share, f32(0))
-            return tirx.nearbyint(pick(tap, [1.0 - share, share]) * 2048.0).astype("int32")
+            share = pick(tap, [1.0 - share, share])
+            return tirx.nearbyint(share * 2048.0).astype("int32") if dtype == "uint8" else share
 
         index = te.compute(
             (new, 2), lambda i, tap: tirx.max(tirx.min(i64(tirx.floor(exact(i))) + tap, old - 1), 0), f"{name}_index"
@@ -107,9 +123,13 @@ def _fixed_point(picture: te.Tensor, height: Expr, width: Expr) -> Pixels:
 
     def pixels(y: Expr, x: Expr, c: Expr) -> Expr:
         top, bottom = (
-            sum(picture[rows[y, i], columns[x, j], c].astype("int32") * right[x, j] for j in (0, 1)) for i in (0, 1)
+            sum(picture[rows[y, i], columns[x, j], c].astype(str(right.dtype)) * right[x, j] for j in (0, 1))
+            for i in (0, 1)
         )
-        return (((top >> 4) * down[y, 0] >> 16) + ((bottom >> 4) * down[y, 1] >> 16) + 2) >> 2
+        if dtype == "uint8":
+            return (((top >> 4) * down[y, 0] >> 16) + ((bottom >> 4) * down[y, 1] >> 16) + 2) >> 2
+        blend = top * down[y, 0] + bottom * down[y, 1]
+        return blend if dtype == "float32" else tirx.nearbyint(blend)
 
     return pixels
 

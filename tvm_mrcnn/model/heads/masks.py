@@ -4,7 +4,9 @@ import dataclasses
 
 import numpy as np
 
+from tvm_mrcnn.graph.builder import tensor_type
 from tvm_mrcnn.model import parts
+from tvm_mrcnn.model.detections import masked
 from tvm_mrcnn.model.pooler import pool
 from tvm_mrcnn.ops import masks
 from tvm_mrcnn.ops.compute import CHANNEL_MULTIPLE
@@ -16,7 +18,8 @@ def mask_head(part: MaskHead, scene: parts.Scene, found: parts.Found) -> parts.F
     """Each detection's probabilities, for its own class."""
     layers, graph = scene.layers, scene.layers.graph
     graph.stage = "mask head"
-    x = pool(scene, part.pooler, found.rois)
+    wanted = masked(scene, found)
+    x = pool(scene, part.pooler, wanted.rois)
     for layer in part.convs:
         x = layers.conv(x, layer, "relu")
 
@@ -28,6 +31,7 @@ def mask_head(part: MaskHead, scene: parts.Scene, found: parts.Found) -> parts.F
 
     weight, bias = layers.weights(part.logits)
     rows = graph.constant(f"{part.logits.name}.weight", np.pad(weight.reshape(len(bias), -1), ((0, 0), spare)))
-    arguments = (x.tensor, found.labels, rows, graph.constant(f"{part.logits.name}.bias", bias))
-    maps = graph.compute(masks.probabilities, *arguments, pooled=x.height, first_label=layers.config.first_class_id)
+    arguments = (x.tensor, wanted.labels, rows, graph.constant(f"{part.logits.name}.bias", bias))
+    op = masks.Predictor(x.channels // 4, len(bias), x.height, layers.config.first_class_id, str(x.tensor.ty.dtype))
+    maps = graph.call(op, part.logits.name, arguments, [], tensor_type([wanted.rois.count, 2 * x.height, 2 * x.height]))
     return dataclasses.replace(found, added={**found.added, MASKS: maps})
