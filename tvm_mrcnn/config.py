@@ -39,6 +39,7 @@ class ModelConfig:
     pixel_mean: tuple[float, ...] = (0.485, 0.456, 0.406)
     pixel_std: tuple[float, ...] = (0.229, 0.224, 0.225)
     size_divisor: int = 32
+    square_input: bool = False  # the model reads one square of size_divisor, so no resized image may be larger
 
     # --- The backbone ---
     bn_eps: float = 1e-5
@@ -46,6 +47,9 @@ class ModelConfig:
     deform_modulated: bool = True  # DCNv2 rather than v1, wherever a convolution has an offset branch
     stage_strides: tuple[int, ...] = (1, 2, 2, 2)  # of a ResNet's stages
     stage_dilations: tuple[int, ...] = (1, 1, 1, 1)
+    layer_norm_eps: float = 1e-6  # within a Swin, ConvNeXt or ViT
+    vit_heads: int = 12
+    vit_windows: tuple[int, ...] = ()  # the side of each block's windows; 0 attends to the whole map
 
     # --- Norms that cannot be folded, wherever one follows a convolution ---
     norm: Literal["group", "layer"] = "group"  # layer: over the channels of one pixel
@@ -141,8 +145,9 @@ _RULES: list[tuple[str, typing.Callable[[Any], bool], str]] = [
         lambda v: 0 <= v <= 1,
         "from 0 to 1",
     ),
-    ("norm_groups norm_eps soft_nms_sigma", lambda v: v > 0, "positive"),
+    ("layer_norm_eps vit_heads norm_groups norm_eps soft_nms_sigma", lambda v: v > 0, "positive"),
     ("stage_strides stage_dilations", lambda v: all(1 <= each <= 8 for each in v), "a list of numbers from 1 to 8"),
+    ("vit_windows", lambda v: all(0 <= each <= 256 for each in v), "a list of numbers from 0 to 256"),
     ("cascade_delta_weights", lambda v: all(len(w) == 4 and min(w) > 0 for w in v), "lists of four positive numbers"),
     ("pixel_std aspect_ratios", _all_positive, "a list of positive numbers"),
     ("rpn_delta_weights box_delta_weights", lambda v: len(v) == 4 and min(v) > 0, "four positive numbers"),

@@ -10,10 +10,11 @@ from tvm_mrcnn.config import ModelConfig
 from tvm_mrcnn.graph.builder import Graph, Tensor, tensor_type
 from tvm_mrcnn.graph.precision import FLOAT, Floating, Precision, Storage, Weights
 from tvm_mrcnn.ops import group_norm, pooling, recoding
-from tvm_mrcnn.ops.compute import CHANNEL_MULTIPLE, Expr, substituted
+from tvm_mrcnn.ops.compute import CHANNEL_MULTIPLE, Expr, ceil_div, substituted
 from tvm_mrcnn.ops.conv import Activation, Conv
 from tvm_mrcnn.ops.deform_sampling import Deformation
 from tvm_mrcnn.ops.depthwise import Depthwise
+from tvm_mrcnn.ops.layer_norm import LayerNorm
 from tvm_mrcnn.ops.window import Window
 from tvm_mrcnn.spec.layer import Layer, Role
 
@@ -145,6 +146,8 @@ class Layers:
         weights: Weights | None = None,
     ) -> Map:
         """GroupNorm over each image, or without `groups` LayerNorm over each pixel. The rest is as in `conv`."""
+        if groups is None and plus is None:
+            return self.layer_norm(x, layer, eps, activation, weights=weights)
         x, storage = self.floats(x), self.precision.storage(layer, activation, x.channels)
         unit, name = storage.unit(x.channels), f"{layer.name}.{storage.dtype}"
         if storage.steps is not None and activation not in ("none", "relu"):  # no other commutes with a step
@@ -177,6 +180,34 @@ class Layers:
         )
         self.declare(layer)
         return dataclasses.replace(x.holding(tensor, storage), rectified=activation == "relu")
+
+    def layer_norm(
+        self,
+        x: Map,
+        layer: Layer,
+        eps: float,
+        activation: Activation = "none",
+        *,
+        bare: bool = False,
+        merge: int = 1,
+        weights: Weights | None = None,
+    ) -> Map:
+        """`bare` leaves the scale and shift to the next layer. `merge` is as in `ops.layer_norm`, and needs `bare`."""
+        x = x if x.storage.steps is None else self.floats(x)
+        op = LayerNorm(x.channels, eps, not bare, activation, merge, x.storage.dtype)
+        channels = x.channels if merge == 1 else op.stored_outputs
+        storage = self.precision.storage(layer, activation, channels)
+        weights = None if bare else weights or self.weights(layer)
+        if storage.steps is not None:
+            scale, shift = weights or (1, 0)
+            steps = storage.steps.reshape(op.parts, -1)[:, : x.channels].ravel()
+            weights = scale / steps, shift / steps
+        op = dataclasses.replace(op, affine=weights is not None, output_dtype=storage.dtype)
+        height, width = (side if merge == 1 else substituted(ceil_div(side, merge), {}) for side in (x.height, x.width))
+        result = tensor_type((x.images * height * width, op.stored_outputs), storage.dtype)
+        tensor = self.graph.call(op, layer.name, [x.tensor], (x.images, x.height, x.width), result, weights)
+        self.declare(layer)
+        return Map(tensor, channels, height, width, x.images, storage, rectified=activation == "relu")
 
     def max_pool(self, x: Map, window: Window) -> Map:
         tensor = self.graph.compute(pooling.max_pool, x.tensor, x.height, x.width, window=window)

@@ -4,18 +4,27 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from tvm_mrcnn.config import ModelConfig
+from tvm_mrcnn.spec.backbones.convnext import ConvNeXt
 from tvm_mrcnn.spec.backbones.resnet import ResNet
+from tvm_mrcnn.spec.backbones.swin import Swin
+from tvm_mrcnn.spec.backbones.vit import Vit
 from tvm_mrcnn.spec.heads.masks import MASKS, MaskHead
 from tvm_mrcnn.spec.layer import Shapes
 from tvm_mrcnn.spec.necks.direct import Direct
 from tvm_mrcnn.spec.necks.fpn import Fpn
+from tvm_mrcnn.spec.necks.simple import SimplePyramid
 from tvm_mrcnn.spec.parts import Backbone, Head, Neck
 from tvm_mrcnn.spec.stages import BoxStage, Rpn
 from tvm_mrcnn.spec.table import Table
 
 # Each gives its part, or None if the layers hold none. The first backbone and neck count, and all heads, in order.
-_BACKBONES: list[Callable[[Shapes, ModelConfig], Backbone | None]] = [ResNet.found]
-_NECKS: list[Callable[[Shapes, ModelConfig, Backbone], Neck | None]] = [Fpn.found]
+_BACKBONES: list[Callable[[Shapes, ModelConfig], Backbone | None]] = [
+    Swin.found,
+    ConvNeXt.found,
+    Vit.found,
+    ResNet.found,
+]
+_NECKS: list[Callable[[Shapes, ModelConfig, Backbone], Neck | None]] = [Fpn.found, SimplePyramid.found]
 _HEADS: list[Callable[[Shapes, ModelConfig], Head | None]] = [MaskHead.found]
 
 
