@@ -18,7 +18,7 @@ from tvm_mrcnn.schedules.lowering import finished
 
 WARP = 32
 MOST_THREADS = 1024  # of a block
-MOST_SHARED_BYTES = 48 << 10  # of a block, on every architecture
+MOST_SHARED_BYTES = 48 << 10  # of a block's static arrays, on every architecture
 VECTOR_BYTES = 16  # the widest load
 
 
@@ -85,14 +85,16 @@ class Code:
                 yield self.let("index", index)
 
     @contextlib.contextmanager
-    def loop(self, extent: Expr, name: str = "i", unroll: bool = False) -> Iterator[Expr]:
+    def loop(self, extent: Expr, name: str = "i", unroll: bool | None = None) -> Iterator[Expr]:
+        """Whether it is unrolled is left to the CUDA compiler, unless `unroll` says."""
         extent = i32(extent) if isinstance(extent, int) else extent
         index = tirx.Var(name, dtype_of(extent))
         with self._nested() as scope:
             self._homes[index] = scope
             yield index
         kind = tirx.ForKind.UNROLLED if unroll else tirx.ForKind.SERIAL
-        self.emit(tirx.For(index, as_type(0, dtype_of(extent)), extent, kind, _sequence(scope)))
+        notes = {"disable_unroll": True} if unroll is False else {}
+        self.emit(tirx.For(index, as_type(0, dtype_of(extent)), extent, kind, _sequence(scope), annotations=notes))
 
     @contextlib.contextmanager
     def strided(self, start: Expr, stop: Expr, step: int, name: str = "i") -> Iterator[Expr]:
@@ -144,6 +146,15 @@ class Code:
         self._homes[buffer] = self._scopes[-1]
         if scope != "global":  # there, a launch writes an array and later ones only read it
             self._changing.add(buffer)
+        return buffer
+
+    def view(self, memory: tirx.Buffer, name: str, start: int, end: int, dtype: str) -> tirx.Buffer:
+        """Some bytes of an array in shared memory, as another array."""
+        first, count = (i32(length // item_bytes(dtype)) for length in (start, end - start))
+        buffer = tirx.decl_buffer([count], dtype, name, elem_offset=first, scope=memory.scope(), layout=None)
+        self.emit(tirx.DeclBuffer(buffer, data=memory.data))
+        self._homes[buffer] = self._scopes[-1]
+        self._changing.add(buffer)
         return buffer
 
     def store(self, buffer: tirx.Buffer, index: Expr | Sequence[Expr], value: Expr) -> None:
@@ -199,6 +210,16 @@ class Code:
                     index[-1] = tirx.Ramp(_aligned(index[-1], lanes), as_type(1, dtype_of(index[-1])), lanes)
             self.emit(tirx.BufferStore(to, tirx.BufferLoad(source, sides[1]), sides[0]))
 
+    def sum_vectors(self, total: tirx.Buffer, source: tirx.Buffer, starts: Sequence[Sequence[Expr]]) -> None:
+        """Fill some registers with the sum of vectors, in their order."""
+        lanes = int(total.shape[0])
+        self.copy(total, [0], source, starts[0], lanes)
+        for start in starts[1:]:
+            term = self.array("term", [lanes], str(total.dtype))
+            self.copy(term, [0], source, start, lanes)
+            with self.loop(lanes, "lane", unroll=True) as lane:
+                self.store(total, lane, total[lane] + term[lane])
+
     def split(self, index: Expr, sides: Sequence[Expr]) -> list[Expr]:
         """The coordinates of a row-major index."""
         coordinates = []
@@ -213,6 +234,11 @@ class Code:
         self._scopes.append(_Scope())
         yield self._scopes[-1]
         self._scopes.pop()
+
+
+def most_dynamic_bytes(architectures: Sequence[int]) -> int:
+    """Of a block's dynamic shared memory, on every GPU that can run code for these. That of sm_80 runs on sm_86 too."""
+    return (99 if min(architectures) >= 80 else 64) << 10
 
 
 def parameter(name: str, shape: Sequence[Expr], dtype: str) -> tirx.Buffer:

@@ -3,13 +3,13 @@
 While it multiplies one step's operands out of shared memory, the next step's are on their way into registers.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 from tvm import tirx
 
 from tvm_mrcnn.ops.compute import Expr
 from tvm_mrcnn.schedules.cuda.code import Code
-from tvm_mrcnn.schedules.cuda.products import FmaProduct, TensorCoreProduct
+from tvm_mrcnn.schedules.cuda.products import FmaProduct, WmmaProduct
 from tvm_mrcnn.schedules.cuda.stages import Stages, at_lane
 
 _MOST_FETCHES = 16  # of one operand, per thread and step
@@ -22,26 +22,32 @@ class Share:
         height, per_row = shape[0], shape[1] // lanes
         if shape[1] % lanes or threads % per_row or height * per_row > _MOST_FETCHES * threads:
             raise ValueError(f"{threads} threads cannot share a tile of {shape} in vectors of {lanes}")
-        first, vector = stages.code.split(thread, [None, per_row])
+        self.first, vector = stages.code.split(thread, [None, per_row])
         self._stages, self._pitch, self.lanes, self.column = stages, pitch, lanes, vector * lanes
-        self.rows = [first + start for start in range(0, height, threads // per_row)]
+        self._starts = range(0, height, threads // per_row)
+        self.rows = [self.first + start for start in self._starts]
         self._owns_last = self.rows[-1] < height if height % (threads // per_row) else True
         if self._owns_last is not True:
             self.rows[-1] = tirx.min(self.rows[-1], height - 1)
+
+    def owned(self) -> Iterator[int]:
+        """How far each row is below the first. What is written meanwhile is skipped for one that is past the tile."""
+        for start in self._starts:
+            with self._stages.code.when(self._owns_last if start == self._starts[-1] else True):
+                yield start
 
     def fetch(self, node: Expr, bindings: dict[tirx.Var, Expr]) -> Expr:
         value = self._stages.vector(node, bindings, self.lanes)
         return value if self.lanes > 1 else self._stages.code.let("single", at_lane(value, 0))
 
     def put(self, tile: tirx.Buffer, vectors: list[Expr]) -> None:
-        for row, vector in zip(self.rows, vectors, strict=True):
-            with self._stages.code.when(self._owns_last if row is self.rows[-1] else True):
-                self._stages.assign(tile, [row * self._pitch + self.column], vector, self.lanes)
+        for below, vector in zip(self.owned(), vectors, strict=True):
+            self._stages.assign(tile, [(self.first + below) * self._pitch + self.column], vector, self.lanes)
 
 
 def multiply(
     code: Code,
-    product: FmaProduct | TensorCoreProduct,
+    product: FmaProduct | WmmaProduct,
     shares: tuple[Share, Share],
     steps: Expr,
     fetch: Callable[[Expr], tuple[list[Expr], list[Expr]]],

@@ -1,4 +1,4 @@
-"""The two ways in which a block multiplies the tiles in its shared memory. Both sum in float32."""
+"""How a block multiplies the tiles in its shared memory, and hands out the sums. These are always float32."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -10,7 +10,9 @@ from tvm_mrcnn.schedules.cuda.code import WARP, Code, item_bytes, vector_lanes
 from tvm_mrcnn.schedules.cuda.stages import LANE
 
 Finish = Callable[[Expr, Expr, Expr, int], None]  # gets a row, a first column, a vector of sums and its length
-_SIDE = 16  # of a tensor core's matrices
+# The same in two parts: loads, before the sums are in their vector, and what it returns, which is called after.
+Prepare = Callable[[Expr, Expr, Expr, int], Callable[[], None]]
+SIDE = 16  # of a tensor core's matrices
 _MOST_SUMS = 128  # per thread; more would spill
 
 
@@ -24,6 +26,8 @@ class Tile:
     # The part that is summed in one place: by a thread in float32, by a warp's tensor cores in float16.
     part_rows: int
     part_columns: int
+    stages: int = 1  # the steps in shared memory. More than one: the product of pipeline.py
+    slices: int = 1  # the warps that share a part there, each with some of the depth
 
     @property
     def parts(self) -> tuple[int, int]:
@@ -40,25 +44,24 @@ class _Product:
     granules: tuple[int, int, int]  # of a part's rows and columns, and of the depth
 
     def __init__(self, code: Code, tile: Tile, thread: Expr) -> None:
-        self._code, self._tile = code, tile
+        self._code, self._tile, self._thread = code, tile, thread
         self._left_pitch, self._right_pitch = tile.pitches(self.dtype)
-        self.left = code.array("left", [tile.rows * self._left_pitch], self.dtype, "shared")
-        self.right = code.array("right", [tile.depth * self._right_pitch], self.dtype, "shared")
-        self._down, self._across, self._member = code.split(thread, [*tile.parts, self.team])
+        self._slice, self._down, self._across, self._member = code.split(thread, [None, *tile.parts, self.team])
 
     @classmethod
     def threads(cls, tile: Tile) -> int:
         """The size of the block. Raises ValueError if the tile cannot be cut up so."""
         pairs = [*zip((tile.part_rows, tile.part_columns, tile.depth), cls.granules, strict=True)]
         pairs += [(tile.rows, tile.part_rows), (tile.panel, tile.part_columns)]
+        pairs += [(tile.part_columns, cls.granules[1] * tile.slices)]
         if any(whole < 1 or whole % part for whole, part in pairs):
             raise ValueError(f"{tile} does not divide evenly")
         if tile.part_rows * tile.part_columns > _MOST_SUMS * cls.team:
             raise ValueError(f"the sums of {tile} do not fit into registers")
-        return tile.parts[0] * tile.parts[1] * cls.team
+        return tile.slices * tile.parts[0] * tile.parts[1] * cls.team
 
     @classmethod
-    def shared_bytes(cls, tile: Tile) -> int:
+    def operand_bytes(cls, tile: Tile) -> int:
         left, right = tile.pitches(cls.dtype)
         return (tile.rows * left + tile.depth * right) * item_bytes(cls.dtype)
 
@@ -70,6 +73,8 @@ class FmaProduct(_Product):
 
     def __init__(self, code: Code, tile: Tile, thread: Expr) -> None:
         super().__init__(code, tile, thread)
+        self.left = code.array("left", [tile.rows * self._left_pitch], self.dtype, "shared")
+        self.right = code.array("right", [tile.depth * self._right_pitch], self.dtype, "shared")
         self._sums = code.array("sums", [tile.part_rows, tile.part_columns], "float32")
         with code.loop(tile.part_rows, "i", unroll=True) as i, code.loop(tile.part_columns, "j", unroll=True) as j:
             code.store(self._sums, [i, j], 0)
@@ -98,64 +103,89 @@ class FmaProduct(_Product):
         return (vector * self._tile.parts[1] + self._across) * 4
 
 
-class TensorCoreProduct(_Product):
-    """Which thread holds which sum is the hardware's secret, so the sums leave through shared memory, in strips."""
+class StripProduct(_Product):
+    """A product on tensor cores. Its sums leave through the block's dynamic `memory`, once the operands are spent.
 
-    dtype, team, granules = "float16", WARP, (_SIDE, _SIDE, _SIDE)
+    A strip is 16 rows of each warp's part. Neighbouring threads take neighbouring vectors of it, so that stores are
+    whole lines, and add up the slices in their order.
+    """
 
-    def __init__(self, code: Code, tile: Tile, thread: Expr) -> None:
+    dtype, team, granules = "float16", WARP, (SIDE, SIDE, SIDE)
+
+    def __init__(self, code: Code, tile: Tile, thread: Expr, memory: tirx.Buffer) -> None:
         super().__init__(code, tile, thread)
-        self._high, self._wide = tile.part_rows // _SIDE, tile.part_columns // _SIDE
-        self._strips = code.array("strips", [self._strip_values(tile)], "float32", "shared")
+        self._high, self._wide = tile.part_rows // SIDE, tile.part_columns // SIDE
+        self._strips = code.view(memory, "strips", 0, self.strip_bytes(tile), "float32")
+
+    @staticmethod
+    def strip_bytes(tile: Tile) -> int:
+        return 4 * tile.slices * tile.parts[0] * SIDE * (tile.panel + 8)
+
+    def finish(self, prepare: Prepare, after: Callable[[Expr], None] | None = None) -> None:
+        """`after` gets the number of each strip, once all threads have finished it."""
+        code, tile, lanes = self._code, self._tile, vector_lanes(self.dtype)
+        pitch, height, per_row = tile.panel + 8, tile.parts[0] * SIDE, tile.panel // lanes
+        if self.threads(tile) % per_row:
+            raise ValueError(f"{tile} does not divide evenly")
+        first, vector = code.split(self._thread, [None, per_row])
+        rows = [first + start for start in range(0, height, self.threads(tile) // per_row)]
+        with code.loop(self._high, "strip", unroll=False) as strip:
+            sums = [code.array("own_sums", [lanes], "float32") for _ in rows]
+            places = [code.let("row", (row >> 4) * tile.part_rows + strip * SIDE + (row & 15)) for row in rows]
+            stores = [prepare(row, vector * lanes, own[LANE], lanes) for row, own in zip(places, sums, strict=True)]
+            start = (self._slice * height + self._down * SIDE) * pitch + self._across * tile.part_columns
+            with code.loop(self._high, "i", unroll=True) as i, code.when(i == strip):  # registers have no addresses
+                self._put_strip(i, start, pitch)
+            code.barrier()
+            for row, own, store in zip(rows, sums, stores, strict=True):
+                parts = [[(part * height + row) * pitch + vector * lanes] for part in range(tile.slices)]
+                code.sum_vectors(own, self._strips, parts)
+                store()
+            code.barrier()
+            if after:
+                after(strip)
+
+    def _put_strip(self, i: Expr, start: Expr, pitch: int) -> None:
+        raise NotImplementedError
+
+
+class WmmaProduct(StripProduct):
+    """For every architecture with tensor cores."""
+
+    def __init__(self, code: Code, tile: Tile, thread: Expr, memory: tirx.Buffer) -> None:
+        super().__init__(code, tile, thread, memory)
+        border = 2 * tile.rows * self._left_pitch
+        self.left = code.view(memory, "left", 0, border, self.dtype)
+        self.right = code.view(memory, "right", border, self.operand_bytes(tile), self.dtype)
         self._sums = self._fragments("sums", self._high * self._wide, "float32", "accumulator")
         with code.loop(self._high * self._wide, "i", unroll=True) as i:
-            self._call("fill_fragment", self._sums.data, _SIDE, _SIDE, _SIDE, i, f32(0))
-
-    @classmethod
-    def shared_bytes(cls, tile: Tile) -> int:
-        return super().shared_bytes(tile) + 4 * cls._strip_values(tile)
+            self._call("fill_fragment", self._sums.data, SIDE, SIDE, SIDE, i, f32(0))
 
     def accumulate(self) -> None:
         code, tile = self._code, self._tile
         a = self._fragments("a", self._high, "float16", "matrix_a")
         b = self._fragments("b", self._wide, "float16", "matrix_b")
-        with code.loop(tile.depth // _SIDE, "k", unroll=True) as k:
+        with code.loop(tile.depth // SIDE, "k", unroll=True) as k:
             with code.loop(self._high, "i", unroll=True) as i:
-                start = (self._down * tile.part_rows + i * _SIDE) * self._left_pitch + k * _SIDE
+                start = (self._down * tile.part_rows + i * SIDE) * self._left_pitch + k * SIDE
                 self._move("load", a, i, self.left, start, self._left_pitch)
             with code.loop(self._wide, "j", unroll=True) as j:
-                start = k * _SIDE * self._right_pitch + self._across * tile.part_columns + j * _SIDE
+                start = k * SIDE * self._right_pitch + self._across * tile.part_columns + j * SIDE
                 self._move("load", b, j, self.right, start, self._right_pitch)
             with code.loop(self._high, "i", unroll=True) as i, code.loop(self._wide, "j", unroll=True) as j:
                 own = self._sums.data, i * self._wide + j
                 self._call("mma_sync", *own, a.data, i, b.data, j, *own)
 
-    def finish(self, finish: Finish) -> None:
-        code, tile, lanes = self._code, self._tile, vector_lanes(self.dtype)
-        pitch = tile.part_columns + 4
-        strip = (self._down * tile.parts[1] + self._across) * _SIDE * pitch
-        with code.loop(self._high, "i", unroll=True) as i:
-            with code.loop(self._wide, "j", unroll=True) as j:
-                self._move("store", self._sums, i * self._wide + j, self._strips, strip + j * _SIDE, pitch)
-            code.barrier()
-            with code.loop(self._wide, "turn") as turn:
-                row, vector = code.split(turn * WARP + self._member, [_SIDE, tile.part_columns // lanes])
-                sums = code.array("own_sums", [lanes], "float32")
-                code.copy(sums, [0], self._strips, [strip + row * pitch + vector * lanes], lanes)
-                row += self._down * tile.part_rows + i * _SIDE
-                finish(row, self._across * tile.part_columns + vector * lanes, sums[LANE], lanes)
-            code.barrier()
-
-    @staticmethod
-    def _strip_values(tile: Tile) -> int:
-        return tile.parts[0] * tile.parts[1] * _SIDE * (tile.part_columns + 4)
+    def _put_strip(self, i: Expr, start: Expr, pitch: int) -> None:
+        with self._code.loop(self._wide, "j", unroll=True) as j:
+            self._move("store", self._sums, i * self._wide + j, self._strips, start + j * SIDE, pitch)
 
     def _fragments(self, name: str, count: int, dtype: str, use: str) -> tirx.Buffer:
-        return self._code.array(name, [count * _SIDE * _SIDE], dtype, f"wmma.{use}")
+        return self._code.array(name, [count * SIDE * SIDE], dtype, f"wmma.{use}")
 
     def _move(self, way: str, fragments: tirx.Buffer, index: Expr, memory: tirx.Buffer, at: Expr, pitch: int) -> None:
-        pointer = memory.access_ptr("r" if way == "load" else "w", offset=at, extent=_SIDE * pitch)
-        self._call(f"{way}_matrix_sync", fragments.data, _SIDE, _SIDE, _SIDE, index, pointer, pitch, "row_major")
+        pointer = memory.access_ptr("r" if way == "load" else "w", offset=at, extent=SIDE * pitch)
+        self._call(f"{way}_matrix_sync", fragments.data, SIDE, SIDE, SIDE, index, pointer, pitch, "row_major")
 
     def _call(self, name: str, *arguments: object) -> None:
         self._code.emit(tirx.call_intrin("void", f"tirx.tvm_{name}", *arguments))

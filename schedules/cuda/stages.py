@@ -22,8 +22,8 @@ class Stages:
     With `narrow`, integer arithmetic has 32 bits, which holds rows and channels; only addresses have 64.
     """
 
-    def __init__(self, compute: Compute, narrow: bool) -> None:
-        self.code, self._compute, self._narrow = Code(), compute, narrow
+    def __init__(self, compute: Compute, narrow: bool, code: Code | None = None) -> None:
+        self.code, self.compute, self._narrow = code or Code(), compute, narrow
         self.held: dict[str, Callable[..., Expr]] = {}
         self.tensors = {tensor.name: tensor for tensor in _in_order(compute.result, [*compute.inputs])}
         self._inputs = {t.op: parameter(t.name, t.shape, str(t.dtype)) for t in compute.inputs}
@@ -42,7 +42,14 @@ class Stages:
             self._sizes[variable] = self.code.on_host(variable.name, value, self._type("int64"))
 
     def function(self) -> tirx.PrimFunc:
-        return self.code.function([*self._inputs.values(), *self._compute.sizes, self.output])
+        return self.code.function([*self._inputs.values(), *self.compute.sizes, self.output])
+
+    @property
+    def output_rows(self) -> Expr:
+        return self.size((self.compute.output_shape or self.compute.result.shape)[0])
+
+    def input(self, name: str) -> tirx.Buffer:
+        return next(buffer for op, buffer in self._inputs.items() if op.name == name)
 
     def shape(self, name: str) -> list[Expr]:
         return [self.size(side) for side in self.tensors[name].shape]
@@ -65,7 +72,7 @@ class Stages:
 
     def read(self, name: str, *index: Expr) -> Expr:
         """An element of an input or a stage, as another stage would get it."""
-        tensor = next((t for t in self._compute.inputs if t.name == name), self.tensors.get(name))
+        tensor = next((t for t in self.compute.inputs if t.name == name), self.tensors.get(name))
         return self._read(tensor, [as_type(part, self._type("int64")) for part in index])
 
     def vector(self, node: Expr, bindings: Bindings, lanes: int) -> Expr:
@@ -90,11 +97,7 @@ class Stages:
 
     def write(self, index: Sequence[Expr], lanes: int = 1, adding: bool = False) -> None:
         """Put elements of the result where they belong, or add them to what is there, atomically."""
-        name, code = self._compute.result.name, self.code
-        node, bindings, exists = self.body(name), self.bind(name, index), True
-        if _callee(node) == "tirx.call_pure_extern" and node.args[0].value == PLACED:
-            _, node, exists, *place = node.args
-            exists, *index = (self.evaluate(part, bindings) for part in (exists, *place))
+        code, (node, bindings, exists, index) = self.code, self._placement(index)
         with code.when(exists):
             value = self.vector(node, bindings, lanes)
             if not adding:
@@ -107,6 +110,11 @@ class Stages:
                 )
                 with code.when(term != 0.0):
                     code.emit(tirx.call_extern("float32", "atomicAdd", tirx.address_of(total), term))
+
+    def result_vector(self, index: Sequence[Expr], lanes: int) -> tuple[Expr, Expr, list[Expr]]:
+        """Elements of a result that can be computed past its end, as `vector`; whether they exist; and their place."""
+        node, bindings, exists, place = self._placement(index)
+        return self.vector(node, bindings, lanes), exists, [at_lane(part, 0) for part in place]
 
     def total(self, name: str, index: Sequence[Expr], extents: Sequence[Expr] = ()) -> Expr:
         """An element of a reduction, by one thread. Its first loops stop at `extents`, beyond which they are void."""
@@ -135,6 +143,14 @@ class Stages:
 
     def evaluate(self, node: Expr, bindings: Mapping[tirx.Var, Expr]) -> Expr:
         return self._value(node, {**self._sizes, **bindings})
+
+    def _placement(self, index: Sequence[Expr]) -> tuple[Expr, Bindings, Expr, Sequence[Expr]]:
+        name = self.compute.result.name
+        node, bindings, exists = self.body(name), self.bind(name, index), True
+        if _callee(node) == "tirx.call_pure_extern" and node.args[0].value == PLACED:
+            _, node, exists, *place = node.args
+            exists, *index = (self.evaluate(part, bindings) for part in (exists, *place))
+        return node, bindings, exists, index
 
     def _value(self, node: Expr, known: dict[Any, Expr]) -> Expr:
         if isinstance(node, tirx.IntImm | tirx.FloatImm):  # as keys, constants of different types would be equal

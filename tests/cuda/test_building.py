@@ -18,7 +18,6 @@ from tvm_mrcnn.errors import Error, InputError
 from tvm_mrcnn.ops.conv import Conv
 from tvm_mrcnn.ops.window import Window
 from tvm_mrcnn.runtime import libraries
-from tvm_mrcnn.schedules import cuda
 from tvm_mrcnn.system import cuda_driver
 
 PTX, MACHINE_CODE = 1, 2
@@ -37,9 +36,10 @@ def images_in(library):
     return sorted(entries)
 
 
-def library_for(target, path):
-    """A convolution whose loads have four float16 values."""
-    op = Conv(4, 16, Window((3, 3)), dense_channels=True, dtype="float16")
+def library_for(target, path, op=None):
+    """By default a convolution whose loads have four float16 values."""
+    op = op or Conv(4, 16, Window((3, 3)), dense_channels=True, dtype="float16")
+    cuda = schedules.backend_for(target)
     kernel = cuda.build(op, cuda.default_knobs(op, 1, target), target)
     export.write_library(schedules.compile_kernel(kernel.func, target), path, target)
     return path
@@ -87,8 +87,9 @@ def test_with_no_compiler_the_error_says_what_to_install(tmp_path):
 def test_a_library_holds_machine_code_and_ptx(nvcc, tmp_path, compiler):
     if compiler == "nvrtc" and not (cuda_compilers._nvrtc() and cuda_compilers._nvfatbin()):
         pytest.skip("NVRTC or nvFatbin is not installed")
-    library = library_for(targets.cuda("two", [90, 75], compiler=compiler), tmp_path / "kernel.so")
-    assert images_in(library) == [(PTX, 75), (MACHINE_CODE, 75), (MACHINE_CODE, 90)]
+    target, pipelined = targets.cuda("two", [90, 75], compiler=compiler), Conv(16, 16, dtype="float16")
+    library = library_for(target, tmp_path / "kernel.so", pipelined)
+    assert images_in(library) == [(PTX, 75), (PTX, 90), (MACHINE_CODE, 75), (MACHINE_CODE, 90)]
 
 
 def test_nvrtc_alone_builds_for_one_gpu(nvcc, tmp_path):
@@ -131,5 +132,9 @@ def test_the_command_on_a_machine_without_a_gpu(nvcc, tmp_path, capsys):
     assert command.main(["--target", "cuda", "-o", str(tmp_path / "model")]) == 0
     printed = capsys.readouterr()
     assert "No GPU was found" in printed.err and re.search(r"sm_75, sm_80, sm_90, and PTX", printed.out)
-    assert images_in(tmp_path / "model" / "model.so") == [(PTX, 75), *((MACHINE_CODE, n) for n in (75, 80, 90))]
+    assert images_in(tmp_path / "model" / "model.so") == [
+        (PTX, 75),
+        (PTX, 80),
+        *((MACHINE_CODE, n) for n in (75, 80, 90)),
+    ]
     assert Manifest.read(tmp_path / "model").target["cuda_version"][0] >= 12

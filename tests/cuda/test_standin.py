@@ -7,19 +7,20 @@ import pytest
 
 from tvm_mrcnn import targets
 from tvm_mrcnn.ops.conv import Conv
-from tvm_mrcnn.schedules import cuda
+from tvm_mrcnn.schedules import backend_for
 
-TARGET, ROWS = targets.resolve("cuda:sm_75"), 45
+ROWS = 45
 
 
-def product(driver, dtype, edit, **settings):
+def product(driver, dtype, edit, gpu=75):
     """Whether a matrix product is right after an edit of its source."""
-    op, rng = Conv(96, 64, dtype=dtype, float32_output=True), np.random.default_rng(0)
-    kernel = cuda.build(op, cuda.default_knobs(op, ROWS, TARGET), TARGET)
-    x, weight = rng.integers(-3, 4, (ROWS, 96)).astype(dtype), rng.integers(-3, 4, (64, 96, 1, 1))
+    op, rng = Conv(224, 64, dtype=dtype, float32_output=True), np.random.default_rng(0)
+    cuda = backend_for(target := targets.resolve(f"cuda:sm_{gpu}"))
+    kernel = cuda.build(op, cuda.default_knobs(op, ROWS, target), target)
+    x, weight = rng.integers(-3, 4, (ROWS, 224)).astype(dtype), rng.integers(-3, 4, (64, 224, 1, 1))
     arguments = [x, *kernel.pack(weight, np.zeros(64)), 1, 1, ROWS, np.zeros((ROWS, 64), "f4")]
     library = driver.library({"product": kernel.func}, edit=edit)
-    ((*_, got),) = driver.call("kernels", library, [("product", arguments)], **settings)
+    ((*_, got),) = driver.call("kernels", library, [("product", arguments)], gpus=gpu)
     return np.array_equal(got, x.astype(float) @ weight[:, :, 0, 0].T)
 
 
@@ -36,6 +37,24 @@ def test_a_removed_barrier_gives_a_wrong_result(driver, dtype):
     assert product(driver, dtype, lambda source: source)
     for barrier in (0, 1):
         assert not product(driver, dtype, replacing(r"__syncthreads\(\);", "", barrier))
+
+
+PIPELINE_FAULTS = {
+    "a wait that leaves one group too many": (r"ptx_wait<2>", "ptx_wait<3>", 1),
+    "no barrier in the loop": (r"__syncthreads\(\);", "", 1),
+    "a copy into the stage that is being read": (r"= spare_ptr\[0\]", "= now_ptr[0]", 0),
+}
+
+
+@pytest.mark.parametrize("fault", PIPELINE_FAULTS)
+def test_a_fault_in_the_pipeline_gives_a_wrong_result(driver, fault):
+    assert not product(driver, "float16", replacing(*PIPELINE_FAULTS[fault]), 86)
+
+
+def test_the_pipeline_is_right_until_its_last_wait_is_removed(driver):
+    assert product(driver, "float16", lambda source: source, 86)
+    with pytest.raises(RuntimeError, match="a copy that nothing waits for"):
+        product(driver, "float16", replacing(r"ptx_wait<0>\(\);", ""), 86)
 
 
 FAULTS = {

@@ -10,6 +10,7 @@ from typing import Any, Protocol
 
 from tvm_mrcnn.compiler.nvrtc12 import Nvrtc12
 from tvm_mrcnn.errors import Error, InputError
+from tvm_mrcnn.schedules.cuda import instructions
 from tvm_mrcnn.system import cuda_driver
 from tvm_mrcnn.targets import Target, jetpacks
 
@@ -43,7 +44,7 @@ class Compiler(Protocol):
     adds_ptx: bool
 
     def image(self, source: str, architectures: Sequence[int]) -> bytes:
-        """Machine code for each architecture, and PTX for the first if it `adds_ptx`."""
+        """Machine code for each architecture, each from its own PTX. If it `adds_ptx`, also that of `with_ptx`."""
 
     def check(self, architectures: Sequence[int], precision: str) -> None:
         """Raise if a part that such a build needs is not installed."""
@@ -78,7 +79,13 @@ def standalone(generated: str) -> str:
     """TVM's kernels, under our preamble."""
     kernels = generated[generated.index('extern "C" __global__') :]
     half = _HALF_PREAMBLE * bool(re.search(r"\bhalf\b", kernels)) + "#include <mma.h>\n" * ("wmma::" in kernels)
-    return _PREAMBLE + half + kernels
+    return _PREAMBLE + half + instructions.SOURCE * bool(re.search(r"\bptx_mma\(", kernels)) + kernels
+
+
+def with_ptx(architectures: Sequence[int]) -> list[int]:
+    """The oldest, which any GPU from there on can compile, and the first with the pipeline, which newer ones prefer."""
+    pipelined = [architecture for architecture in architectures if architecture >= instructions.ASYNC_COPIES]
+    return sorted({architectures[0], *pipelined[:1]})
 
 
 class Nvcc:
@@ -91,12 +98,14 @@ class Nvcc:
         self.architectures = sorted(map(int, re.findall(r"sm_(\d+)", self._run("--list-gpu-code"))))
 
     def image(self, source: str, architectures: Sequence[int]) -> bytes:
-        virtual = f"compute_{architectures[0]}"
-        codes = ",".join([*(f"sm_{architecture}" for architecture in architectures), virtual])
+        options = ["-fatbin", "-w", f"--threads={len(architectures)}"]
+        for number in architectures:
+            ptx = f",compute_{number}" * (number in with_ptx(architectures))
+            options += ["-gencode", f"arch=compute_{number},code=[sm_{number}{ptx}]"]
         with tempfile.TemporaryDirectory() as folder:
             code, image = Path(folder, "kernels.cu"), Path(folder, "kernels.fatbin")
             code.write_text(source, encoding="utf-8")
-            self._run("-fatbin", "-w", "-gencode", f"arch={virtual},code=[{codes}]", "-o", str(image), str(code))
+            self._run(*options, "-o", str(image), str(code))
             return image.read_bytes()
 
     def check(self, architectures: Sequence[int], precision: str) -> None:
@@ -125,12 +134,13 @@ class Nvrtc:
         built = [self._compile(source, architecture) for architecture in architectures]
         if self._packer is None:
             return built[0][0]
-        packer, ptx = self._packer, built[0][1]
+        packer = self._packer
         handle = packer.create(["-compress=true"], 1)
         try:
-            for architecture, (cubin, _) in zip(architectures, built, strict=True):
+            for architecture, (cubin, ptx) in zip(architectures, built, strict=True):
                 packer.add_cubin(handle, cubin, len(cubin), str(architecture), "kernels")
-            packer.add_ptx(handle, ptx, len(ptx), str(architectures[0]), "kernels", "")
+                if architecture in with_ptx(architectures):
+                    packer.add_ptx(handle, ptx, len(ptx), str(architecture), "kernels", "")
             image = bytearray(packer.size(handle))
             packer.get(handle, image)
             return bytes(image)

@@ -45,6 +45,8 @@ static Lookup lookup;
 static const char* kernel_name;
 static char problem[256];
 static uint64_t block_serial;
+static unsigned dynamic_bytes;
+static int architecture;
 static void* escape[5];
 
 [[noreturn]] __attribute__((noinline)) static void Fail(const char* what) {
@@ -64,6 +66,8 @@ struct Checked {
     if (sizeof(U) > sizeof(T) && uintptr_t(first) % sizeof(U)) Fail("misaligned");
     return reinterpret_cast<U*>(at);
   }
+  template <class U>
+  INLINE Checked<U> As() const { return {reinterpret_cast<U*>(at), begin, end}; }
   INLINE Checked operator+(int64_t by) const { return {at + by, begin, end}; }
   INLINE T& operator[](int64_t index) const { return *static_cast<T*>(*this + index); }
 };
@@ -147,9 +151,11 @@ static const char* Launch(bool synchronises, unsigned blocks, unsigned threads) 
 }
 }  // namespace standin
 
-#define STANDIN_KERNEL(name, most_threads, synchronises)                                                            \
-  extern "C" const char* launch_##name(unsigned blocks, unsigned threads, void** values, standin::Lookup lookup) { \
-    standin::lookup = lookup, standin::kernel_name = #name, standin::Bind<name>(name, values);                     \
+#define STANDIN_KERNEL(name, most_threads, synchronises)                                                             \
+  extern "C" const char* launch_##name(unsigned blocks, unsigned threads, void** values, standin::Lookup lookup,     \
+                                       unsigned shared_bytes, int architecture) {                                    \
+    standin::lookup = lookup, standin::kernel_name = #name, standin::Bind<name>(name, values);                       \
+    standin::dynamic_bytes = shared_bytes, standin::architecture = architecture;                                     \
     return threads > most_threads ? "more threads than its bounds" : standin::Launch(synchronises, blocks, threads); \
   }
 
@@ -161,6 +167,15 @@ T __shfl_down_sync(unsigned, T value, int by) {
   memcpy(&standin::fibers[self].mailbox, &value, sizeof value);
   __syncwarp();
   memcpy(&value, &standin::fibers[self % 32 + by < 32 ? self + by : self].mailbox, sizeof value);
+  __syncwarp();
+  return value;
+}
+template <class T>
+T __shfl_xor_sync(unsigned, T value, int by) {
+  unsigned self = threadIdx.x;
+  memcpy(&standin::fibers[self].mailbox, &value, sizeof value);
+  __syncwarp();
+  memcpy(&value, &standin::fibers[self ^ by].mailbox, sizeof value);
   __syncwarp();
   return value;
 }
@@ -217,3 +232,5 @@ __attribute__((noinline)) void mma_sync(D& d, const A& a, const B& b, const D& c
   }
 }
 }  // namespace nvcuda::wmma
+
+#include "instructions.h"
