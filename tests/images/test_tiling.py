@@ -93,6 +93,15 @@ def test_tiles_that_differ_on_the_class_still_give_one_object():
     assert found.box_masks[0].probabilities.tolist() == np.ones((4, 4)).tolist()
 
 
+def test_a_part_that_seems_whole_and_a_scrap_at_an_edge():
+    left, right = np.zeros((2, 100, 128, 1), np.uint8)  # the tiles share columns 64 to 128
+    left[10:30, 70:105], right[10:30, 6:128] = 100, 200
+    left[60:70, 120:128] = 150  # the right tile has a full view of this place, and finds nothing there
+    tiles = iter([left, right])
+    found = tiling.detect(np.zeros((100, 192), np.uint8), lambda _: areas(next(tiles)), GREY, tile=128, overlap=64)
+    assert found.xyxy.tolist() == [[70, 10, 192, 30]]
+
+
 def test_a_tiff_is_read_by_region_with_one_window_for_all():
     image, file, steps = discs(0), io.BytesIO(), []
     tifffile.imwrite(file, image[..., 0] * np.uint16(8), tile=(32, 32), compression="zlib", bigtiff=True)

@@ -16,6 +16,7 @@ from tvm_mrcnn.runtime.pictures import Picture, Reading, as_array
 from tvm_mrcnn.system.optional import require
 
 _DENSE_BYTES = 2 * 10**9
+_AS_USUAL = Reading()
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -30,7 +31,7 @@ class Detections:
     box_masks: tuple[BoxMask, ...] | None = None  # None without a mask head, or with masks turned off
     inclusive_boxes: bool = False  # x2 and y2 name the last pixel inside, as in the source framework
     keypoints: np.ndarray | None = None  # float32 (n, k, 3): x, y and score
-    reading: Reading = dataclasses.field(default_factory=Reading)  # how the image was read, which `draw` repeats
+    reading: Reading = _AS_USUAL  # how the image was read, which `draw` repeats
 
     def __post_init__(self) -> None:
         n = len(self.xyxy)

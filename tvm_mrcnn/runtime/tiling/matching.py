@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tvm_mrcnn.runtime.tiling.pieces import SLACK, Piece, Region, clearance
+from tvm_mrcnn.runtime.tiling.pieces import SLACK, Piece, Region, clearance, enclosing
 
 _SAME = 0.4  # IoU in the shared region
 _SAME_OF_ANOTHER_CLASS = 0.7
@@ -72,9 +72,7 @@ def _is_scrap(group: list[Piece], rows: Sequence[slice], columns: Sequence[slice
     """Whether only cut views found it, though some other tile had all of its place in view."""
     if not all(piece.cut for piece in group):
         return False
-    corners = np.array([piece.box for piece in group])
-    box = np.hstack([corners[:, :2].min(axis=0), corners[:, 2:].max(axis=0)])
-    shape, own = (rows[-1].stop, columns[-1].stop), {piece.tile for piece in group}
+    box, shape, own = enclosing(group), (rows[-1].stop, columns[-1].stop), {piece.tile for piece in group}
     return any(
         row * len(columns) + column not in own and clearance(box, (rows[row], columns[column]), shape) >= 0
         for row in _meeting(rows, box[1], box[3])

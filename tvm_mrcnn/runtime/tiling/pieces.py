@@ -12,7 +12,7 @@ from tvm_mrcnn.runtime.masks import BoxMask
 Region = tuple[slice, slice]  # rows and columns
 
 # A model ends a cut object's box a little before the edge: by up to so many pixels, plus this share of its side.
-SLACK, _RELATIVE_SLACK = 4, 0.04
+SLACK, _RELATIVE_SLACK = 4, 0.06
 
 
 @dataclass(frozen=True, eq=False)
@@ -63,18 +63,27 @@ def of_tile(found: Detections, tile: int, region: Region, shape: Sequence[int]) 
 
 
 def joined(group: Sequence[Piece]) -> Piece:
-    """The best piece that shows the object whole. If all are cut, their union, with the best one's score and class."""
-    whole = [piece for piece in group if not piece.cut]
+    """The best piece that shows the object whole. If none does, their union, with the best one's score and class."""
+    whole = [piece for piece in group if not (piece.cut or any(_outgrows(other, piece) for other in group))]
     best = max(whole or group, key=lambda piece: (piece.score, piece.clearance))
     if whole or len(group) == 1:
         return best
-    corners = np.array([piece.box for piece in group])
-    box = np.hstack([corners[:, :2].min(axis=0), corners[:, 2:].max(axis=0)])
-    keypoints = None
+    box, keypoints = enclosing(group), None
     if best.keypoints is not None:  # each from the piece that is surest of it
         points = np.array([piece.keypoints for piece in group])
         keypoints = points[points[..., 2].argmax(axis=0), np.arange(points.shape[1])]
     return dataclasses.replace(best, box=box, mask=best.mask and _joined_mask(group, box), keypoints=keypoints)
+
+
+def enclosing(group: Sequence[Piece]) -> np.ndarray:
+    corners = np.array([piece.box for piece in group])
+    return np.hstack([corners[:, :2].min(axis=0), corners[:, 2:].max(axis=0)])
+
+
+def _outgrows(cut: Piece, whole: Piece) -> bool:
+    """Whether a surer view shows that the piece which seems whole is only a part."""
+    larger, smaller = (np.prod(piece.box[2:] - piece.box[:2]) for piece in (cut, whole))
+    return bool(cut.cut and cut.score > whole.score and larger > 1.2 * smaller)
 
 
 def _joined_mask(group: Sequence[Piece], box: np.ndarray) -> BoxMask:
