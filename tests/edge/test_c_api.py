@@ -32,6 +32,8 @@ class Detection(ctypes.Structure):
         ("class_name", ctypes.c_char_p),
         ("window", ctypes.c_int32 * 4),
         ("bits", ctypes.c_void_p),
+        ("keypoints", ctypes.POINTER(ctypes.c_float)),
+        ("keypoint_count", ctypes.c_int32),
     )
 
 
@@ -169,7 +171,7 @@ def test_null_and_other_bad_handles(api, model, tiny_artifact):
 @pytest.mark.parametrize(
     ("edit", "message"),
     [
-        (lambda m: m.update(format_version=2), "format version 2"),
+        (lambda m: m.update(format_version=99), "format version 99"),
         (lambda m: m["target"].update(machine="riscv64"), "compiled for riscv64"),
         (lambda m: m["target"].update(cpu_features=["avx9000"]), r"lacks (avx9000)"),
         (lambda m: m["versions"].update(tvm="0.99.0"), "compiled with tvm 0.99.0"),
@@ -179,6 +181,8 @@ def test_null_and_other_bad_handles(api, model, tiny_artifact):
         (lambda m: m.update(target=None), "damaged"),
         (lambda m: m.update(arrays={"inputs": []}), "takes arrays"),
         (lambda m: m.pop("class_names"), "lacks class_names"),
+        (lambda m: m["inputs"].append("weather"), "input weather is unknown"),
+        (lambda m: m["outputs"].remove("bits"), "lacks the output bits"),
     ],
 )
 def test_manifests_that_do_not_fit(api, copy, edit, message):
@@ -194,6 +198,7 @@ def test_manifests_that_do_not_fit(api, copy, edit, message):
         ("model.so", lambda data: data[:-1] + b"x", b"checksum"),
         ("weights.bin", lambda data: b"", b"has 0 bytes"),
         ("manifest.json", lambda data: data[:50], b"damaged"),
+        ("manifest.json", lambda data: b"[" * 10**6, b"nested too deeply"),
     ],
 )
 def test_damaged_files(api, copy, name, damage, message):

@@ -1,7 +1,7 @@
-/* detect ARTIFACT PICTURE.ppm [MASKS.pgm]
+/* detect ARTIFACT IMAGE.ppm [MASKS.pgm]
  *
- * Prints a line per detection. The picture is a binary PPM, or a PGM for a model of one channel.
- * MASKS.pgm gets one picture per detection, one after the other. */
+ * Prints a line per detection. The image is a binary PPM, or a PGM for a model of one channel.
+ * MASKS.pgm gets one image per detection, one after the other. */
 #include <stdio.h>
 #include <stdlib.h>
 
@@ -13,7 +13,7 @@ static int read_number(FILE* file) {
   return fscanf(file, "%9d", &number) == 1 ? number : 0;
 }
 
-static uint8_t* read_picture(const char* path, int* width, int* height, int* channels) {
+static uint8_t* read_image(const char* path, int* width, int* height, int* channels) {
   FILE* file = fopen(path, "rb");
   if (!file) return NULL;
   int kind = fgetc(file) == 'P' ? fgetc(file) : 0;
@@ -48,11 +48,11 @@ static int write_masks(const char* path, const tvm_mrcnn_result* result, int wid
 
 int main(int argc, char** argv) {
   if (argc < 3 || argc > 4) {
-    fprintf(stderr, "usage: %s ARTIFACT PICTURE.ppm [MASKS.pgm]\n", argv[0]);
+    fprintf(stderr, "usage: %s ARTIFACT IMAGE.ppm [MASKS.pgm]\n", argv[0]);
     return 2;
   }
   int width, height, channels;
-  uint8_t* pixels = read_picture(argv[2], &width, &height, &channels);
+  uint8_t* pixels = read_image(argv[2], &width, &height, &channels);
   if (!pixels) {
     fprintf(stderr, "error: %s cannot be read as a binary PPM or PGM file of 8 bits.\n", argv[2]);
     return 1;

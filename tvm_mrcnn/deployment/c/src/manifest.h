@@ -6,7 +6,9 @@
 #include <tvm/ffi/dtype.h>
 #include <tvm/ffi/extra/json.h>
 
+#include <array>
 #include <stdexcept>
+#include <utility>
 
 #include "host.h"
 #include "sha256.h"
@@ -19,6 +21,7 @@ namespace fs = std::filesystem;
 constexpr int kFormatVersion = 2;
 constexpr int64_t kAlignment = 64;
 constexpr char kManifest[] = "manifest.json", kLibrary[] = "model.so", kWeights[] = "weights.bin";
+constexpr std::array kPixelTypes{"uint8", "uint16", "float32"};  // in the order of the C API's
 constexpr char kRemedy[] = " Copy the artifact again, or recompile it.";
 
 // The user's to fix. The message names the cause and the way out.
@@ -46,17 +49,19 @@ class Manifest {
     if (!fs::is_regular_file(folder / kManifest)) {
       throw Failure(folder.string(), " has no ", kManifest, ". Give the folder that `compile -o` wrote.");
     }
+    if (fs::file_size(folder / kManifest) > 64 << 20) throw Damaged("it is larger than 64 MiB");
     std::string text = ReadFile(folder / kManifest);
     if (text.rfind("\xEF\xBB\xBF", 0) == 0) text.erase(0, 3);
     try {
-      const ffi::Any root = ffi::json::Parse(text);
+      const ffi::Any root = ffi::json::Parse(Parsable(text));
       CheckVersions(root);
       if (const auto arrays = root.cast<ffi::json::Object>().Get(ffi::String("arrays")); arrays && *arrays != nullptr) {
-        throw Failure(folder.string(), " takes arrays, not pictures. Call it from Python.");
+        throw Failure(folder.string(), " takes arrays, not images. Call it from Python.");
       }
       CheckProcessor(Get(root, "target"));
       CheckFiles(Get(root, "files"));
       ReadSettings(root);
+      ReadProgram(root);
       ReadWeights(root);
     } catch (const ffi::Error& error) {
       throw Damaged(error.message());
@@ -67,11 +72,13 @@ class Manifest {
   std::vector<int> gpu_architectures;
   int cuda_version = 0;  // as the driver counts: 12020 is 12.2
   bool has_ptx = false;
-  int channels = 0;
+  int channels = 0, pixel_type = 0;
   bool has_masks = false;
-  float score_threshold = 0;
+  std::array<float, 3> thresholds{};  // score, NMS and mask
+  double scale = 0;
   int64_t max_detections = 0, first_class_id = 0, proposals = 0, weights_size = 0;
-  std::vector<std::string> class_names;
+  std::vector<std::string> class_names, inputs, outputs;
+  std::set<std::string> kernels;
   std::vector<Weight> weights;
 
  private:
@@ -79,6 +86,37 @@ class Manifest {
 
   Failure Damaged(const std::string& cause) const {
     return Failure((folder_ / kManifest).string(), " is damaged (", cause, ").", kRemedy);
+  }
+
+  // The parser recurses without a limit, and refuses the lone surrogates that stand for a path's stray bytes.
+  std::string Parsable(std::string text) const {
+    bool quoted = false;
+    size_t pair_end = 0;
+    for (size_t at = 0, depth = 0; at < text.size(); ++at) {
+      if (const char letter = text[at]; letter == '\\') {
+        const unsigned long unit = text[at + 1] == 'u' ? std::strtoul(text.substr(at + 2, 4).c_str(), nullptr, 16) : 0;
+        if (unit >> 10 == 0xD800 >> 10) pair_end = at + 6;
+        if (unit >> 10 == 0xDC00 >> 10 && at != pair_end) text.replace(at + 2, 4, "fffd");
+        ++at;
+      } else if (letter == '"') {
+        quoted = !quoted;
+      } else if (!quoted && (letter == '[' || letter == '{')) {
+        if (++depth > 32) throw Damaged("it is nested too deeply");
+      } else if (!quoted && depth && (letter == ']' || letter == '}')) {
+        --depth;
+      }
+    }
+    return text;
+  }
+
+  static bool Has(const ffi::Any& object, const char* key) {
+    return object.cast<ffi::json::Object>().count(ffi::String(key));
+  }
+
+  std::vector<std::string> Names(const ffi::Any& object, const char* key) const {
+    std::vector<std::string> names;
+    for (const ffi::Any& name : Get<List>(object, key)) names.push_back(name.cast<std::string>());
+    return names;
   }
 
   template <class T = ffi::Any>
@@ -155,12 +193,32 @@ class Manifest {
     channels = Get<int>(root, "channels");
     has_masks = Get<bool>(root, "has_masks");
     const ffi::Any config = Get(root, "config");
-    score_threshold = Get<double>(config, "score_threshold");
+    thresholds = {Get<float>(config, "score_threshold"), Get<float>(config, "nms_threshold"),
+                  Get<float>(config, "mask_threshold")};
+    if (Has(config, "scale")) scale = Get<double>(config, "scale");
+    const auto type = Has(config, "pixel_type") ? Get<std::string>(config, "pixel_type") : "uint8";
+    pixel_type = std::find(kPixelTypes.begin(), kPixelTypes.end(), type) - kPixelTypes.begin();
+    if (size_t(pixel_type) == kPixelTypes.size()) throw Damaged("the pixel type is unknown");
     max_detections = Get<int64_t>(config, "max_detections");
     first_class_id = Get<int64_t>(config, "first_class_id");
     proposals = Get<int>(config, "rpn_post_nms_top_n");
-    for (const ffi::Any& name : Get<List>(root, "class_names")) class_names.push_back(name.cast<std::string>());
+    class_names = Names(root, "class_names");
     if (class_names.empty() || channels < 1 || max_detections < 1 || proposals < 1) throw Damaged("a count is 0");
+  }
+
+  void ReadProgram(const ffi::Any& root) {
+    inputs = {"picture", "score_threshold", "max_detections"}, outputs = {"boxes", "scores", "class_ids"};
+    if (has_masks) outputs.insert(outputs.end(), {"probabilities", "windows", "bits"});
+    for (const ffi::Any& call : Get<List>(root, "calls")) kernels.insert(Get<std::string>(call, "kernel"));
+    if (Get<int64_t>(root, "format_version") == 1) return;
+    std::set<std::string> known{"thresholds", "classes", "limits"};
+    known.insert(inputs.begin(), inputs.end());
+    for (const std::string& name : inputs = Names(root, "inputs")) {
+      if (!known.count(name)) throw Damaged("the input " + name + " is unknown");
+    }
+    for (const std::string& name : std::exchange(outputs, Names(root, "outputs"))) {
+      if (!std::count(outputs.begin(), outputs.end(), name)) throw Damaged("it lacks the output " + name);
+    }
   }
 
   void ReadWeights(const ffi::Any& root) {

@@ -17,16 +17,15 @@ struct tvm_mrcnn_model {
 struct tvm_mrcnn_result {
   std::vector<tvm_mrcnn_detection> detections;
   std::vector<std::string> names;
-  std::vector<uint8_t> bits;
+  Outputs outputs;
 };
 
 namespace {
 
-constexpr int64_t kMaxPixels = 300'000'000;
 constexpr int kMaxThreads = CPU_SETSIZE;
 thread_local std::string last_error;
 
-// What `body` returns, or else null.
+// What `body` returns, or else null or -1.
 template <class Body>
 auto Guarded(Body body) noexcept -> decltype(body()) {
   try {
@@ -36,18 +35,24 @@ auto Guarded(Body body) noexcept -> decltype(body()) {
   } catch (const std::exception& error) {
     last_error = error.what();
   }
-  return nullptr;
+  if constexpr (std::is_pointer_v<decltype(body())>) {
+    return nullptr;
+  } else {
+    return -1;
+  }
 }
 
-ino_t Identity(const fs::path& folder) {
-  struct stat status;
-  return stat(folder.c_str(), &status) ? 0 : status.st_ino;
+// A replacement brings a new manifest, and while it moves files one by one there is none.
+std::tuple<ino_t, time_t, long> Identity(const fs::path& folder) {
+  struct stat status{};
+  stat((folder / kManifest).c_str(), &status);
+  return {status.st_ino, status.st_mtim.tv_sec, status.st_mtim.tv_nsec};
 }
 
 // Loads again if the folder was swapped meanwhile, so that the files of two artifacts are never mixed.
 std::unique_ptr<Program> LoadWhole(const fs::path& folder, int device) {
   while (true) {
-    const ino_t before = Identity(folder);
+    const auto before = Identity(folder);
     try {
       auto program = std::make_unique<Program>(folder, device);
       if (Identity(folder) == before) return program;
@@ -57,35 +62,33 @@ std::unique_ptr<Program> LoadWhole(const fs::path& folder, int device) {
   }
 }
 
-Picture CheckedPicture(Picture picture, const Manifest& manifest) {
-  if (picture.width < 1 || picture.height < 1 || picture.width * picture.height > kMaxPixels) {
-    throw Failure("A picture has from 1 to ", kMaxPixels, " pixels, not ", picture.width, "x", picture.height, ".");
-  }
-  if (picture.channels != manifest.channels) {
-    throw Failure("The model takes ", manifest.channels, " channels, not ", picture.channels, ". Convert the picture.");
-  }
-  const size_t row = picture.width * picture.channels;
-  if (picture.stride == 0) picture.stride = row;
-  if (picture.stride < row || picture.stride > PTRDIFF_MAX / size_t(picture.height)) {
-    throw Failure("A stride of ", picture.stride, " does not fit rows of ", row, " bytes. Give it in bytes, or as 0.");
-  }
-  return picture;
+// The bytes come from operator new, so they are aligned for any type.
+template <class T>
+const T* Values(const Outputs& outputs, const char* name) {
+  const auto found = outputs.find(name);
+  return found == outputs.end() ? nullptr : reinterpret_cast<const T*>(found->second.data());
 }
 
-std::unique_ptr<tvm_mrcnn_result> Wrapped(Outputs outputs, const Manifest& manifest) {
+std::unique_ptr<tvm_mrcnn_result> Wrapped(Outputs found, const Manifest& manifest, bool masks) {
   auto result = std::make_unique<tvm_mrcnn_result>();
-  result->bits = std::move(outputs.bits);
-  result->names.reserve(outputs.scores.size());  // detections point into these
-  const uint8_t* bits = result->bits.data();
-  for (size_t i = 0; i < outputs.scores.size(); ++i) {
-    const size_t row = outputs.class_ids[i] - manifest.first_class_id;
+  found.erase("probabilities");
+  const Outputs& outputs = result->outputs = std::move(found);
+  const size_t count = outputs.at("scores").size() / sizeof(float);
+  const float* keypoints = Values<float>(outputs, "keypoints");
+  const int32_t points = keypoints && count ? outputs.at("keypoints").size() / (3 * sizeof(float) * count) : 0;
+  result->names.reserve(count);  // detections point into these
+  const uint8_t* bits = Values<uint8_t>(outputs, "bits");
+  for (size_t i = 0; i < count; ++i) {
+    const int64_t id = Values<int64_t>(outputs, "class_ids")[i];
+    const size_t row = id - manifest.first_class_id;
     if (row >= manifest.class_names.size()) throw Failure("The manifest names too few classes. Recompile the model.");
     const char* name = result->names.emplace_back(manifest.class_names[row]).c_str();
-    const float* box = &outputs.boxes[4 * i];
+    const float* box = Values<float>(outputs, "boxes") + 4 * i;
     constexpr int32_t kNoWindow[4] = {};
-    const int32_t* window = manifest.has_masks ? &outputs.windows[4 * i] : kNoWindow;
-    result->detections.push_back({box[0], box[1], box[2], box[3], outputs.scores[i], outputs.class_ids[i], name,
-                                  window[0], window[1], window[2], window[3], bits});
+    const int32_t* window = masks ? Values<int32_t>(outputs, "windows") + 4 * i : kNoWindow;
+    result->detections.push_back({box[0], box[1], box[2], box[3], Values<float>(outputs, "scores")[i], id, name,
+                                  window[0], window[1], window[2], window[3], bits, keypoints + 3 * points * i,
+                                  points});
     bits += int64_t{window[3]} * ((window[2] + 7) / 8);
   }
   return result;
@@ -107,24 +110,52 @@ tvm_mrcnn_model* tvm_mrcnn_load(const char* folder, int threads, int device) {
 
 int tvm_mrcnn_channels(const tvm_mrcnn_model* model) { return model ? model->program->manifest.channels : 0; }
 
+int tvm_mrcnn_pixel_type(const tvm_mrcnn_model* model) { return model ? model->program->manifest.pixel_type : -1; }
+
+int64_t tvm_mrcnn_class_id(const tvm_mrcnn_model* model, const char* name) {
+  return Guarded([&]() -> int64_t {
+    if (!model || !name) throw Failure("The ", model ? "name" : "model", " is NULL.");
+    const auto& names = model->program->manifest.class_names;
+    const auto found = std::find(names.begin(), names.end(), name);
+    if (found == names.end()) throw Failure("The model has no class '", name, "'. `tvm-mrcnn info` lists them.");
+    return model->program->manifest.first_class_id + (found - names.begin());
+  });
+}
+
+int tvm_mrcnn_run_batch(tvm_mrcnn_model* model, const tvm_mrcnn_image* images, size_t count,
+                        const tvm_mrcnn_options* options, tvm_mrcnn_result** results) {
+  return Guarded([&] {
+    if (results) std::fill_n(results, count, nullptr);
+    if (!model) throw Failure("The model is NULL.");
+    if (count && (!images || !results)) throw Failure("The ", images ? "results" : "images", " are NULL.");
+    if (model->process != getpid()) throw Failure("A model does not survive a fork. Load it after the fork.");
+    constexpr tvm_mrcnn_options kDefaults = TVM_MRCNN_OPTIONS;
+    if (options && options->size != sizeof kDefaults)
+      throw Failure("The options' size is ", options->size, ". Start from TVM_MRCNN_OPTIONS of this library's header.");
+    const Manifest& manifest = model->program->manifest;
+    const Request request(manifest, options ? *options : kDefaults);
+    std::vector<Inputs> inputs;
+    for (size_t i = 0; i < count; ++i) inputs.push_back(request.For(images[i]));
+    std::vector<Outputs> outputs(count);
+    model->worker.Run([&] {
+      for (size_t i = 0; i < count; ++i)
+        outputs[i] = model->program->Run(inputs[i], i + 1 < count ? &inputs[i + 1] : nullptr);
+    });
+    std::vector<std::unique_ptr<tvm_mrcnn_result>> wrapped;
+    for (Outputs& found : outputs) wrapped.push_back(Wrapped(std::move(found), manifest, request.masks));
+    for (size_t i = 0; i < count; ++i) results[i] = wrapped[i].release();
+    return 0;
+  });
+}
+
 tvm_mrcnn_result* tvm_mrcnn_run(tvm_mrcnn_model* model, const uint8_t* pixels, int width, int height, int channels,
                                 size_t stride, float score_threshold, int max_detections) {
-  return Guarded([&] {
-    if (!model || !pixels) throw Failure("The ", model ? "picture" : "model", " is NULL.");
-    if (model->process != getpid()) throw Failure("A model does not survive a fork. Load it after the fork.");
-    const Manifest& manifest = model->program->manifest;
-    const Picture picture = CheckedPicture({pixels, height, width, channels, stride}, manifest);
-    const float threshold = score_threshold == TVM_MRCNN_DEFAULT ? manifest.score_threshold : score_threshold;
-    if (!(threshold >= 0 && threshold <= 1))
-      throw Failure("The score threshold must be from 0 to 1, not ", threshold, ".");
-    const int64_t most = max_detections == TVM_MRCNN_DEFAULT ? manifest.max_detections : max_detections;
-    if (most < 1) throw Failure("max_detections must be at least 1, not ", most, ".");
-    // The workspace grows with this limit, and no picture has more detections than candidates.
-    const int64_t limit = std::min<int64_t>(most, manifest.proposals * manifest.class_names.size());
-    Outputs outputs;
-    model->worker.Run([&] { outputs = model->program->Run(picture, threshold, limit); });
-    return Wrapped(std::move(outputs), manifest).release();
-  });
+  const tvm_mrcnn_image image{pixels, width, height, channels, stride, TVM_MRCNN_UINT8, 0};
+  tvm_mrcnn_options options = TVM_MRCNN_OPTIONS;
+  options.score_threshold = score_threshold, options.max_detections = max_detections;
+  tvm_mrcnn_result* result;
+  tvm_mrcnn_run_batch(model, &image, 1, &options, &result);
+  return result;
 }
 
 size_t tvm_mrcnn_count(const tvm_mrcnn_result* result) { return result ? result->detections.size() : 0; }

@@ -7,6 +7,7 @@
 #include <tvm/ffi/container/array.h>
 #include <tvm/ffi/function.h>
 
+#include <cfenv>
 #include <condition_variable>
 #include <future>
 #include <mutex>
@@ -37,6 +38,7 @@ class Worker {
 
   void StartPool(int threads) {
     Run([threads] {
+      FlushSubnormals();                  // first, since the pool's threads inherit the mode
       constexpr int kShareAllCores = -3;  // every thread may run on any of the listed CPUs
       const auto configure = tvm::ffi::Function::GetGlobalRequired("runtime.config_threadpool");
       const std::vector<int> allowed = AllowedCpus();
@@ -50,6 +52,19 @@ class Worker {
   }
 
  private:
+  // Arithmetic on subnormal numbers is many times slower on some CPUs. This holds for the calling thread alone.
+  static void FlushSubnormals() {
+    std::fenv_t mode;
+    std::fesetenv(FE_DFL_ENV);
+    std::fegetenv(&mode);
+#ifdef __x86_64__
+    mode.__mxcsr |= 0x8040;  // as results, and as operands
+#else
+    mode.__fpcr |= 1 << 24;
+#endif
+    std::fesetenv(&mode);
+  }
+
   void Submit(std::packaged_task<void()> task) {
     std::lock_guard lock(mutex_);
     tasks_.push(std::move(task));
