@@ -1,6 +1,6 @@
 """The artifact folder and its manifest. docs/artifact-format.md describes both."""
 
-from tvm_mrcnn.artifact.folder import check_replaceable, replacing
+from tvm_mrcnn.artifact.folder import check_replaceable, entries, replacing
 from tvm_mrcnn.artifact.manifest import (
     ALIGNMENT,
     FORMAT_VERSION,
@@ -24,5 +24,6 @@ __all__ = [
     "check_checksums",
     "check_replaceable",
     "describe_file",
+    "entries",
     "replacing",
 ]

@@ -3,11 +3,14 @@
 import errno
 import os
 import select
+import signal
 import sys
 from collections.abc import Callable, Sequence
 from typing import NoReturn
 
+from tvm_mrcnn.commands.signals import Signals
 from tvm_mrcnn.errors import Error
+from tvm_mrcnn.system.terminal import say
 
 Command = Callable[[Sequence[str] | None], int]
 
@@ -19,17 +22,24 @@ _REMEDIES = {
 
 def run(command: Command, argv: Sequence[str] | None = None) -> NoReturn:
     """Exit with the status of `command`, turning the user's errors into one message."""
-    try:
-        status = command(argv)
-    except (Error, OSError) as error:
-        if isinstance(error, BrokenPipeError) and _output_is_closed():  # as by `head`, which is no fault
-            os.dup2(os.open(os.devnull, os.O_WRONLY), 1)  # Python flushes it once more at exit
-            sys.exit(141)
-        print(f"error: {_describe(error)}", file=sys.stderr)
-        status = 1
-    except KeyboardInterrupt:
-        print("interrupted", file=sys.stderr)
-        status = 130
+    message = None
+    with Signals() as signals:
+        try:
+            status = command(argv)
+        except (Exception, KeyboardInterrupt) as error:
+            # Native code passes an interruption on as any error that it likes.
+            if signals.received or isinstance(error, KeyboardInterrupt):
+                message, status = "interrupted", 128 + (signals.received or signal.SIGINT)
+            elif isinstance(error, BrokenPipeError) and _output_is_closed():  # as by `head`, which is no fault
+                os.dup2(os.open(os.devnull, os.O_WRONLY), 1)  # Python flushes it once more at exit
+                status = 141
+            elif isinstance(error, Error | OSError | MemoryError):
+                message, status = f"error: {_describe(error)}", 1
+            else:
+                raise
+    # A line break in a user's text must not pass for a line of ours, so later lines are indented.
+    for line in message.replace("\n", "\n  ").split("\n") if message else ():
+        say(line)
     sys.exit(status)
 
 
@@ -40,6 +50,8 @@ def _output_is_closed() -> bool:
 
 
 def _describe(error: Exception) -> str:
+    if isinstance(error, MemoryError) and not isinstance(error, Error):
+        return f"Out of memory{f' ({error})' if str(error) else ''}. Free some, or use smaller images."
     if not isinstance(error, OSError) or not error.errno or not error.strerror:
         return str(error)
     return f"{f'{error.filename}: ' if error.filename else ''}{error.strerror}.{_REMEDIES.get(error.errno, '')}"

@@ -5,9 +5,9 @@ import re
 from collections.abc import Sequence
 from pathlib import Path
 
-from tvm_mrcnn.commands.batch.progress import printable, say
 from tvm_mrcnn.deployment import folder
 from tvm_mrcnn.errors import InputError
+from tvm_mrcnn.system.terminal import printable, say
 
 
 def _python(text: str) -> str:

@@ -8,6 +8,7 @@ from pathlib import Path
 
 from tvm_mrcnn import artifact
 from tvm_mrcnn.artifact import LIBRARY, MANIFEST, Manifest, info
+from tvm_mrcnn.artifact.manifest import read_json
 from tvm_mrcnn.deployment import cuda_bridge, tvm_files, wheel
 from tvm_mrcnn.deployment.tvm_files import Files, TvmFiles
 from tvm_mrcnn.errors import ArtifactError, InputError
@@ -118,15 +119,16 @@ def _readme(manifest: Manifest, glibc: tuple[int, int], offline_python: str | No
 
 
 def _listing(folder: Path) -> list[str]:
-    return sorted(str(path.relative_to(folder)) for path in folder.rglob("*") if path.is_symlink() or not path.is_dir())
+    paths = (path for entry in artifact.entries(folder) for path in (entry, *entry.rglob("*")))
+    return sorted(str(path.relative_to(folder)) for path in paths if path.is_symlink() or not path.is_dir())
 
 
 def _check_replaceable(folder: Path) -> None:
     """Raise unless `folder` is absent, empty, or a packed folder with nothing else in it."""
-    if not folder.exists() or (folder.is_dir() and not any(folder.iterdir())):
+    if not folder.exists() or (folder.is_dir() and not artifact.entries(folder)):
         return
     try:
-        content = json.loads((folder / _CONTENTS).read_bytes())
+        content = read_json(folder / _CONTENTS)
         own = {_CONTENTS, *content["files"]} if content["format"] == _FORMAT else None
     except (OSError, ValueError, KeyError, TypeError):
         own = None

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
-from tvm_mrcnn.artifact import LIBRARY, WEIGHTS, Manifest
+from tvm_mrcnn.artifact import LIBRARY, MANIFEST, WEIGHTS, Manifest
 from tvm_mrcnn.errors import ArtifactError, Error
 from tvm_mrcnn.runtime import libraries
 from tvm_mrcnn.runtime.checks import check_artifact
@@ -219,8 +219,13 @@ def _load_whole(folder: Path, device: int) -> _Program:
                 return program
 
 
-def _identity(folder: Path) -> int | None:
-    return folder.stat().st_ino if folder.exists() else None
+def _identity(folder: Path) -> tuple[int, int] | None:
+    """A replacement brings a new manifest, and while it moves files one by one there is none."""
+    try:
+        status = (folder / MANIFEST).stat()
+    except (OSError, ValueError):
+        return None
+    return status.st_ino, status.st_mtime_ns
 
 
 def _mapped_weights(path: Path, manifest: Manifest) -> list[np.ndarray]:

@@ -8,6 +8,7 @@ import itertools
 import os
 import re
 import threading
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -91,13 +92,27 @@ def _load_cudart() -> None:
     )
 
 
+@contextlib.contextmanager
+def _named_in_utf8(folder: Path) -> Iterator[str]:
+    """TVM takes no other path."""
+    if os.fsencode(folder) == str(folder).encode(errors="replace"):
+        yield str(folder)
+        return
+    descriptor = os.open(folder, os.O_PATH)
+    try:
+        yield f"/proc/self/fd/{descriptor}"
+    finally:
+        os.close(descriptor)
+
+
 def load_model(path: Path) -> Any:
     """The library that is at `path` now. It is unloaded with the last reference to it."""
     # dlopen answers a name that it knows with the library it loaded then, even if the file has been replaced. So each
     # load spells the path in a new way: its serial number in binary, written with separators that change nothing.
     spelling = f"{next(_loads):b}".replace("0", "/").replace("1", "./")
     try:
-        return load_runtime().load_module(f"{path.parent}/{spelling}{path.name}", keep_module_alive=False)
+        with _named_in_utf8(path.parent) as folder:
+            return load_runtime().load_module(f"{folder}/{spelling}{path.name}", keep_module_alive=False)
     except (RuntimeError, UnicodeError) as error:
         cause = str(error).strip().rpartition(f"{path.name}: ")[2]
         raise ArtifactError(f"Cannot load {path} ({cause}). Compile the model for this machine.") from None

@@ -5,6 +5,7 @@ and it hangs after a fork. So callers never launch kernels themselves: each mode
 also takes the calls one at a time, as the VM requires.
 """
 
+import ctypes
 import os
 import queue
 import threading
@@ -16,11 +17,12 @@ from tvm_mrcnn.runtime import libraries
 
 _T = TypeVar("_T")
 _SHARE_ALL_CORES = -3  # TVM's affinity mode in which every thread may run on any of the listed CPUs
+_FLUSHING = {"x86_64": (7, 0x8040), "aarch64": (0, 1 << 24)}  # the word of fenv_t that is MXCSR or FPCR, and its bits
 
 
 class Worker:
     def __init__(self, threads: int) -> None:
-        # Idle pool threads poll before they sleep. TVM's 300,000 rounds keep every core busy long after a picture
+        # Idle pool threads poll before they sleep. TVM's 300,000 rounds keep every core busy long after an image
         # is done; these still bridge the gaps between kernels.
         os.environ.setdefault("TVM_THREAD_POOL_SPIN_COUNT", "20000")
         self._jobs: queue.SimpleQueue[tuple[Future[Any], Callable[[], Any]] | None] = queue.SimpleQueue()
@@ -46,7 +48,7 @@ class Worker:
     def _serve(self) -> None:
         while item := self._jobs.get():
             _settle(*item)
-            del item  # or the last picture and its result would live until the next call
+            del item  # or the last image and its result would live until the next call
 
 
 def _settle(future: "Future[_T]", job: Callable[[], _T]) -> None:
@@ -57,7 +59,18 @@ def _settle(future: "Future[_T]", job: Callable[[], _T]) -> None:
             future.set_exception(error)
 
 
+def _flush_subnormals() -> None:
+    """Arithmetic on subnormal numbers is many times slower on some CPUs. This holds for the calling thread alone."""
+    word, bits = _FLUSHING[os.uname().machine]
+    libm, mode = ctypes.CDLL("libm.so.6"), (ctypes.c_uint32 * 8)()
+    libm.fesetenv(ctypes.c_void_p(-1))  # the default, whatever the caller's rounding and traps are
+    libm.fegetenv(mode)
+    mode[word] |= bits
+    libm.fesetenv(mode)
+
+
 def _start_pool(threads: int) -> None:
+    _flush_subnormals()  # first, since the pool's threads inherit the mode
     configure = libraries.load_runtime().get_global_func("runtime.config_threadpool")
     allowed = [str(cpu) for cpu in sorted(os.sched_getaffinity(0))]
     # The length of the first list sizes the pool. The second frees its threads to run on any allowed CPU, so that
