@@ -2,7 +2,6 @@
 
 import os
 import platform
-import re
 import time
 import types
 from dataclasses import dataclass
@@ -31,7 +30,7 @@ class Here:
     def prepare(self) -> None:
         needed, present = set(self.target["cpu_features"]), host.cpu_features()
         if self.target["machine"] != platform.machine() or (present is not None and needed - present):
-            raise Error(f"This is not a processor that runs code for {self.target['name']}. {_ELSEWHERE}")
+            raise Error(f"This is not a CPU that runs code for {self.target['name']}. {_ELSEWHERE}")
         if self.target["device"] == "cuda":
             _check_gpu(self.target["gpu_architectures"])
         # In a model the threads never fall asleep between kernels, so they must not between measurements either.
@@ -60,11 +59,10 @@ class _Device:
         self._flush = self._ffi.get_global_func("cache_flush_cpu_non_first_arg")
 
     def describe(self) -> tuple[str, int]:
-        """The processor's name and the number of threads."""
+        """The device's name and the number of threads."""
         if not self._on_cpu:
             return cuda_driver.gpus()[0].name, 1
-        named = re.search(r"^(?:model name|Model)\s*: (.+)", Path("/proc/cpuinfo").read_text(), re.MULTILINE)
-        return named[1] if named else platform.machine(), host.default_threads()
+        return host.cpu_name(), host.default_threads()
 
     def load(self, library: Path) -> Any:
         module = libraries.load_model(library)
