@@ -7,7 +7,7 @@ import math
 
 from tvm import tirx
 
-from tvm_mrcnn.ops.attention import ACROSS_REGIONS, LOWEST, Attention, Group, Operands
+from tvm_mrcnn.ops.attention import ACROSS_REGIONS, LOWEST, Attention, Group, Operands, Part
 from tvm_mrcnn.ops.compute import Expr, ceil_div, f32, i64, round_up
 from tvm_mrcnn.ops.kernel import Kernel
 from tvm_mrcnn.schedules.cuda.code import MOST_SHARED_BYTES, WARP, Code, i32, load
@@ -60,7 +60,7 @@ class _Attention:
         self._sums = code.array("sums", [op.stored_value_depth], "float32")
         self._peak, self._total = code.variable("peak", f32(LOWEST)), code.variable("total", f32(0))
         with code.loop(op.stored_depth, "channel", unroll=True) as channel:
-            code.store(self._query, channel, at.read("query", self._group, tirx.max(row, 0), channel) * op.scale)
+            code.store(self._query, channel, at.read(Part.QUERY, self._group, tirx.max(row, 0), channel) * op.scale)
         with code.loop(op.stored_value_depth, "channel", unroll=True) as channel:
             code.store(self._sums, channel, 0)
         if op.shift:
@@ -83,12 +83,12 @@ class _Attention:
             if self._op.shift:
                 code.store(self._regions, key, at.region(self._group, start + key))
         code.barrier()
-        for part, buffer in (("key", self._keys), ("value", self._values)):
+        for part, buffer in ((Part.KEY, self._keys), (Part.VALUE, self._values)):
             depth = int(buffer.shape[1])
             with code.strided(thread, self._block * depth, self._threads) as element:
                 key, channel = code.split(element, [self._block, depth])
                 row = code.let("key_row", self._rows[key])
-                value = at.read(part, self._group, row, channel)  # type: ignore[arg-type]
+                value = at.read(part, self._group, row, channel)
                 code.store(buffer, [key, channel], tirx.if_then_else(row >= 0, value, f32(0)))
         code.barrier()
 

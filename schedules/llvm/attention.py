@@ -11,10 +11,11 @@ from collections.abc import Callable, Iterator
 from tvm import tirx
 
 from tvm_mrcnn.ops.activations import decay
-from tvm_mrcnn.ops.attention import ACROSS_REGIONS, LOWEST, Attention, Group, Operands
+from tvm_mrcnn.ops.attention import ACROSS_REGIONS, LOWEST, Attention, Group, Operands, Part
 from tvm_mrcnn.ops.compute import Expr, ceil_div, f32, i64
 from tvm_mrcnn.ops.kernel import Kernel
 from tvm_mrcnn.schedules.llvm.statements import Statements
+from tvm_mrcnn.schedules.llvm.tiles import LINE
 from tvm_mrcnn.targets import Target
 
 # With heads 64 deep, each of a product's three matrices is then 16 KiB at most.
@@ -49,6 +50,7 @@ class _Attention:
         with code.threads(math.prod(map(i64, sides))) as task:
             *group, run = code.split(task, sides)
             self._group, self._first = Group(*group), code.let("first", run * (self._panels * width))
+            self._following = Group(*code.split(task + 1, sides)[:-1])
             self._allocate()
             panels = code.let("panels", tirx.min(ceil_div(at.queries - self._first, width), self._panels))
             with code.loop(panels, "panel") as panel:
@@ -59,7 +61,7 @@ class _Attention:
                 self._gather(start)
                 with code.loop(panels, "panel") as panel:
                     self._score(panel, start)
-                    self._add_values(panel, count, self._soften(panel, count))
+                    self._add_values(panel, count, self._soften(panel, start, count))
             with code.loop(panels, "panel") as panel:
                 self._finish(panel)
         return code.function(at.parameters)
@@ -90,7 +92,7 @@ class _Attention:
             row = code.let("row", at.row(group, self._query(panel, query), at.queries))
             code.store(self._rows, [panel, query], row)
             with code.loop(op.depth, "channel") as channel:
-                value = at.read("query", group, tirx.max(row, 0), channel)
+                value = at.read(Part.QUERY, group, tirx.max(row, 0), channel)
                 code.store(self._queries, [panel, channel, query], value * op.scale)
             with code.across(op.stored_value_depth) as channel:
                 code.store(self._sums, [panel, query, channel], 0)
@@ -124,9 +126,9 @@ class _Attention:
         at, code, group = self._at, self._code, self._group
         with code.loop(self._block, "key") as key:
             row = code.let("row", at.row(group, start + key, at.keys))
-            for part, buffer in (("key", self._keys), ("value", self._values)):
+            for part, buffer in ((Part.KEY, self._keys), (Part.VALUE, self._values)):
                 with code.across(int(buffer.shape[1])) as channel:
-                    value = at.read(part, group, row, channel)  # type: ignore[arg-type]
+                    value = at.read(part, group, row, channel)
                     code.store(buffer, [key, channel], tirx.if_then_else(row >= 0, value, f32(0)))
             if self._op.shift:
                 code.store(self._key_regions, [key], at.region(group, start + key))
@@ -159,7 +161,7 @@ class _Attention:
             lambda key, query, value: code.store(self._scores, [key, query], value + terms(key, query)),
         )
 
-    def _soften(self, panel: Expr, count: Expr) -> tirx.Buffer:
+    def _soften(self, panel: Expr, start: Expr, count: Expr) -> tirx.Buffer:
         """Turn scores into weights, relative to the new peaks. Returns the factors that bring earlier sums to those."""
         code, width, scores = self._code, self._width, self._scores
         peaks, totals, fading = (code.registers(name, [width]) for name in ("peak", "total", "fading"))
@@ -168,14 +170,30 @@ class _Attention:
             code.store(totals, [query], 0)
         with code.loop(count, "key") as key, code.across(width, unroll=True) as query:
             code.store(peaks, [query], tirx.max(peaks[query], scores[key, query]))
-        with code.loop(count, "key") as key, code.across(width, unroll=True) as query:
-            code.store(scores, [key, query], decay(scores[key, query] - peaks[query]))
-            code.store(totals, [query], totals[query] + scores[key, query])
+        with code.loop(count, "key") as key:
+            with code.when(panel == 0):
+                self._prefetch(start + key)
+            with code.across(width, unroll=True) as query:
+                code.store(scores, [key, query], decay(scores[key, query] - peaks[query]))
+                code.store(totals, [query], totals[query] + scores[key, query])
         with code.across(width) as query:
             code.store(fading, [query], decay(self._peaks[panel, query] - peaks[query]))
             code.store(self._totals, [panel, query], self._totals[panel, query] * fading[query] + totals[query])
             code.store(self._peaks, [panel, query], peaks[query])
         return fading
+
+    def _prefetch(self, token: Expr) -> None:
+        """A token of the next group, where one run takes a whole window, and else a key and value of the next block.
+
+        A head's part of a row is too short for the processor to fetch ahead by itself.
+        """
+        op, at, parts = self._op, self._at, list(Part)
+        whole = 0 < op.window**2 <= self._panels * self._width
+        group, token = (self._following, token) if whole else (self._group, token + self._block)
+        row = self._code.let("row", at.row(group, token, at.keys))
+        for part in parts if whole else parts[1:]:
+            for channel in range(0, op.value_depth if part is Part.VALUE else op.depth, LINE):
+                self._code.prefetch(at.stored(part, group, row, channel))
 
     def _add_values(self, panel: Expr, count: Expr, fading: tirx.Buffer) -> None:
         def add(query: Expr, channel: Expr, value: Expr) -> None:

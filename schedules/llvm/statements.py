@@ -67,6 +67,11 @@ class Statements:
     def store(self, buffer: tirx.Buffer, index: Sequence[Expr], value: Expr) -> None:
         self.emit(tirx.BufferStore(buffer, as_type(value, str(buffer.dtype)), [i64(at) for at in index]))
 
+    def prefetch(self, element: Expr) -> None:
+        """Bring its cache line into the second-level cache. An address outside the buffer is harmless."""
+        flags = (tirx.const(flag, "int32") for flag in (0, 2, 1))  # to read; the level; data
+        self.emit(tirx.Evaluate(tirx.call_llvm_intrin("void", "llvm.prefetch", tirx.address_of(element), *flags)))
+
     def let(self, name: str, value: Expr) -> Expr:
         """`value`, worked out here. TVM would put the value of a plain binding back into each use."""
         if isinstance(value, int):

@@ -4,6 +4,7 @@ Both back ends take the keys a block at a time, and keep a running maximum and s
 of scores exists. This file says where each token lies and what is added to its scores.
 """
 
+import enum
 import math
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
@@ -81,6 +82,10 @@ def axis_table(op: Attention, vertical: np.ndarray, horizontal: np.ndarray) -> n
     return (np.stack([vertical, horizontal]) / op.scale).astype(np.float32)
 
 
+class Part(enum.IntEnum):
+    QUERY, KEY, VALUE = range(3)
+
+
 class Group(NamedTuple):
     """Tokens that attend to each other: one head of a window, or of a sequence."""
 
@@ -135,11 +140,14 @@ class Operands:
         (_, from_top), (_, from_left) = self._source(group, token)
         return from_top.astype("int32") * 2 + from_left.astype("int32")
 
-    def read(self, part: Literal["query", "key", "value"], group: Group, row: Expr, channel: Expr) -> Expr:
-        op, which = self.op, ("query", "key", "value").index(part)
+    def read(self, part: Part, group: Group, row: Expr, channel: Expr) -> Expr:
+        return widened(self.stored(part, group, row, channel))
+
+    def stored(self, part: Part, group: Group, row: Expr, channel: Expr) -> Expr:
+        op, which = self.op, int(part)
         if not op.window:
-            return widened(self._inputs[which][row, i64(channel)])
-        return widened(self._inputs[0][row, (which * op.heads + i64(group.head)) * op.stored_depth + i64(channel)])
+            return self._inputs[which][row, i64(channel)]
+        return self._inputs[0][row, (which * op.heads + i64(group.head)) * op.stored_depth + i64(channel)]
 
     def written(self, group: Group, row: Expr, channel: Expr, value: Expr) -> tirx.Stmt:
         first = i64(group.head) * self.op.stored_value_depth if self.op.window else 0
