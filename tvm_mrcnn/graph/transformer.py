@@ -5,6 +5,7 @@ import numpy as np
 from tvm_mrcnn.graph.builder import Graph, Tensor, tensor_type
 from tvm_mrcnn.graph.layers import Layers, Map
 from tvm_mrcnn.graph.precision import Weights
+from tvm_mrcnn.ops import softmax as softmax_ops
 from tvm_mrcnn.ops.attention import Attention, axis_table, offset_table
 from tvm_mrcnn.ops.compute import CHANNEL_MULTIPLE, Expr
 from tvm_mrcnn.spec.backbones.blocks import Mlp, SelfAttention
@@ -84,6 +85,11 @@ def sequence_attention(
 ) -> Tensor:
     result = tensor_type((batch * op.heads * queries, op.stored_outputs), op.output_dtype)
     return graph.call(op, name, inputs, (batch, queries, keys), result)
+
+
+def softmax(graph: Graph, x: Tensor) -> Tensor:
+    """Along the middle one of an array's three axes."""
+    return graph.compute(softmax_ops.softmax, x)
 
 
 def _times(weight: np.ndarray, vector: np.ndarray) -> np.ndarray:

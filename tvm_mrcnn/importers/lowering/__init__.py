@@ -4,7 +4,16 @@ from collections.abc import Sequence
 from typing import Any
 
 from tvm_mrcnn.errors import CheckpointError, InputError
-from tvm_mrcnn.importers.lowering import elementwise, indexing, products, reductions, sampling, windows  # noqa: F401
+from tvm_mrcnn.importers.lowering import (  # noqa: F401
+    attention,
+    elementwise,
+    indexing,
+    norms,
+    products,
+    reductions,
+    sampling,
+    windows,
+)
 from tvm_mrcnn.importers.lowering.emitter import Emitter
 from tvm_mrcnn.importers.lowering.folding import folded
 from tvm_mrcnn.importers.lowering.registry import RULES, objection

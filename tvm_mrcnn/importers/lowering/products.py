@@ -1,5 +1,6 @@
 """Convolutions and dense layers. Each waits to be called, and absorbs the scaling, sum and activation that follow."""
 
+import abc
 import dataclasses
 from dataclasses import dataclass
 from typing import Any
@@ -23,8 +24,20 @@ from tvm_mrcnn.spec.layer import Layer, Role
 STEM = "stem"  # the section of the convolution that reads the image
 
 
+class Pending(abc.ABC):
+    """A layer that is called once its result is read. Until then it can take in an activation."""
+
+    activation: Activation
+
+    def value(self, low: Emitter, shape: Shape, order: Order) -> Value:
+        return from_matrix(Matrix(low.source(lambda: self.call(low))), shape, order, self)
+
+    @abc.abstractmethod
+    def call(self, low: Emitter) -> Map: ...
+
+
 @dataclass(frozen=True)
-class Product:
+class Product(Pending):
     name: str
     x: Map
     weight: np.ndarray
@@ -40,10 +53,7 @@ class Product:
     def is_depthwise(self) -> bool:
         return self.deformed is None and self.weight.shape[:2] == (self.x.channels, 1) and self.x.channels > 1
 
-    def value(self, low: Emitter, shape: Shape, order: Order) -> Value:
-        return from_matrix(Matrix(low.source(lambda: self._call(low))), shape, order, self)
-
-    def _call(self, low: Emitter) -> Map:
+    def call(self, low: Emitter) -> Map:
         # A product that several sums absorb is called once for each, with other weights.
         layer = Layer(low.unique(self.name), self.role, "" if self.x.padded else STEM)
         weights = (self.weight, self.bias)
@@ -64,10 +74,15 @@ def _changed(low: Emitter, x: Any, **changes: Any) -> Value:
 
 
 def _per_channel(x: Any, constant: Operand) -> np.ndarray | None:
-    if not isinstance(constant, np.ndarray) or constant.dtype.kind != "f" or constant.ndim > x.rank:
+    return per_channel(x.shape, x.order, constant)
+
+
+def per_channel(sides: Shape, order: Order, constant: Operand) -> np.ndarray | None:
+    """A constant as a value for each column of a matrix, if that is how it broadcasts."""
+    if not isinstance(constant, np.ndarray) or constant.dtype.kind != "f" or constant.ndim > len(sides):
         return None
-    shape, channels = (1,) * (x.rank - constant.ndim) + constant.shape, x.shape[x.order[-1]]
-    if constant.size not in (1, channels) or constant.size != shape[x.order[-1]] or not np.isfinite(constant).all():
+    shape, channels = (1,) * (len(sides) - constant.ndim) + constant.shape, sides[order[-1]]
+    if constant.size not in (1, channels) or constant.size != shape[order[-1]] or not np.isfinite(constant).all():
         return None
     return np.broadcast_to(constant.reshape(-1), channels)
 
@@ -78,7 +93,10 @@ def as_level(low: Emitter, x: Value) -> Value:
 
 
 def absorb_activation(low: Emitter, x: Operand, activation: Activation) -> Value | None:
-    return _changed(low, x, activation=activation) if _open(x) else None
+    found = x.fusible if isinstance(x, Value) else None
+    return (
+        _changed(low, x, activation=activation) if isinstance(found, Pending) and found.activation == "none" else None
+    )
 
 
 def absorb_factor(low: Emitter, x: Operand, other: Operand) -> Value | None:

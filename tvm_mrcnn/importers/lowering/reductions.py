@@ -1,4 +1,4 @@
-"""Sums, extremes, matrix products and the normalisations that are made of them."""
+"""Sums, extremes and matrix products."""
 
 import functools
 import math
@@ -14,9 +14,8 @@ from tvm_mrcnn.importers.lowering.elementwise import apply
 from tvm_mrcnn.importers.lowering.emitter import Emitter, Operand, Reader, in_matrix
 from tvm_mrcnn.importers.lowering.registry import lowers
 from tvm_mrcnn.importers.lowering.sizes import Unfit, axes_in, is_fixed, product, unravel
-from tvm_mrcnn.importers.lowering.values import CHANNELS_LAST, Value, from_array, replaced, view
-from tvm_mrcnn.ops.activations import let
-from tvm_mrcnn.ops.compute import CHANNEL_MULTIPLE, Expr, f32, i64, round_up
+from tvm_mrcnn.importers.lowering.values import CHANNELS_LAST, Value, from_array, view
+from tvm_mrcnn.ops.compute import CHANNEL_MULTIPLE, Expr, f32, round_up
 
 
 def _nothing(kind: str, dtype: str) -> Expr:
@@ -103,16 +102,6 @@ for _op, _kind in (("GlobalAveragePool", "mean"), ("GlobalMaxPool", "max")):
     lowers(_op)(functools.partial(lambda kind, low, x: _reduce(kind, low, x, list(range(2, len(x.shape)))), _kind))
 
 
-@lowers("Softmax")
-def softmax(low: Emitter, x: Operand, *, axis: int = -1, to_the_end: bool = False) -> Value:
-    """`to_the_end`: over `axis` and all later ones, as before opset 13."""
-    x = low.stored(low.value(x))
-    (first,) = axes_in(axis, x.rank)
-    axes = list(range(first, x.rank)) if to_the_end else [first]
-    odds = low.stored(apply(low, lambda x, peak: tirx.exp(x - peak), x, reduced(low, x, axes, "max")))
-    return apply(low, operator.truediv, odds, reduced(low, odds, axes, "sum"))
-
-
 @lowers("MatMul")
 def matmul(low: Emitter, a: Operand, b: Operand) -> Value:
     left = low.value(a)
@@ -146,86 +135,3 @@ def gemm(
 
     result = scaled(matmul(low, turned(a) if transA else a, turned(b) if transB else b), alpha)
     return result if c is None else elementwise.add(low, result, scaled(c, beta))
-
-
-def _affine(low: Emitter, x: Value, scale: Operand | None, shift: Operand | None) -> Value:
-    x = x if scale is None else apply(low, operator.mul, x, scale)
-    return x if shift is None else apply(low, operator.add, x, shift)
-
-
-def _standardised(low: Emitter, x: Value, mean_of: Any, epsilon: float) -> Value:
-    centred = apply(low, operator.sub, x, low.stored(mean_of(x)))
-    variance = mean_of(apply(low, lambda value: let(value, lambda d: d * d), centred))
-    return apply(low, operator.mul, centred, low.stored(apply(low, lambda v: 1.0 / tirx.sqrt(v + epsilon), variance)))
-
-
-@lowers("LayerNormalization")
-def layer_norm(
-    low: Emitter,
-    x: Operand,
-    scale: Operand | None = None,
-    shift: Operand | None = None,
-    *,
-    axis: int = -1,
-    epsilon: float = 1e-5,
-    stash_type: int = 1,
-) -> Value:
-    x = low.stored(low.value(x))
-    (first,) = axes_in(axis, x.rank)
-    if first == x.rank - 1 and x.order and x.order[-1] == first and is_fixed(x.shape[-1]):
-        return _affine(low, _standardised_rows(low, x, epsilon), scale, shift)
-    mean_of = functools.partial(reduced, low, axes=list(range(first, x.rank)), kind="mean")
-    return _affine(low, _standardised(low, x, mean_of, epsilon), scale, shift)
-
-
-def _standardised_rows(low: Emitter, x: Value, epsilon: float) -> Value:
-    """Along a matrix's columns, a vector at a time."""
-    *outer, columns = x.shape
-    lanes = CHANNEL_MULTIPLE
-
-    def make(read: Reader) -> te.Tensor:
-        rows = read.size(product(outer))
-
-        def mean(name: str, term: Any) -> te.Tensor:
-            step, lane = te.reduce_axis((0, round_up(columns, lanes) // lanes), "step"), te.reduce_axis((0, lanes), "l")
-
-            def partial(r: Expr, k: Expr) -> Expr:
-                value = read(x, [*unravel(r, outer), read.column(step * lanes + k, columns)])
-                return te.sum(tirx.Select(step * lanes + k < columns, term(r, value), f32(0)), step)
-
-            parts = te.compute((rows, lanes), partial, f"{name}_parts")
-            return te.compute((rows,), lambda r: te.sum(parts[r, lane] * (1 / columns), lane), name)
-
-        centre = mean("centre", lambda r, value: value)
-        spread = mean("spread", lambda r, value: (value - centre[r]) * (value - centre[r]))
-        return te.compute(
-            (rows, 2), lambda r, field: tirx.Select(field == 0, centre[r], 1.0 / tirx.sqrt(spread[r] + epsilon)), "both"
-        )
-
-    table = from_array(low.kernel("row_moments", [x], make), (product(outer), 2), "float32")
-    centre, factor = (view(table, (*outer, 1), lambda i, n=n: [sizes.ravel(i[:-1], outer), i64(n)]) for n in (0, 1))  # type: ignore[misc]
-    return apply(low, lambda value, centre, factor: (value - centre) * factor, x, centre, factor)
-
-
-@lowers("GroupNorm")
-def group_norm(
-    low: Emitter, x: Operand, scale: Operand | None = None, shift: Operand | None = None, *, groups: int, epsilon: float
-) -> Value:
-    source = low.stored(low.value(x))
-    images, channels, *rest = source.shape
-    ones = [1] * len(rest)
-
-    def mean_of(x: Value) -> Value:
-        each = reduced(low, x, list(range(2, x.rank)), "mean") if rest else x
-        grouped = reduced(low, indexing.reshape(low, each, [images, groups, channels // groups]), [2], "mean")
-        spread = view(grouped, each.shape, lambda i: [i[0], i[1] // (channels // groups), i64(0)])
-        order = (0, *range(2, x.rank), 1)
-        return in_matrix(low.matrix(spread, order, "float32"), replaced(each.shape, 1, channels), order)
-
-    scale, shift = (None if v is None else indexing.reshape(low, v, [channels, *ones]) for v in (scale, shift))
-    return _affine(low, _standardised(low, source, mean_of, epsilon), scale, shift)
-
-
-@lowers("InstanceNormalization")
-def instance_norm(low: Emitter, x: Operand, scale: Operand, shift: Operand, *, epsilon: float = 1e-5) -> Value:
-    return group_norm(low, x, scale, shift, groups=scale.shape[0], epsilon=epsilon)

@@ -1,4 +1,4 @@
-"""Convolutions, norms, pooling, resizing and reductions."""
+"""Convolutions, norms, attention, pooling, resizing and reductions."""
 
 import functools
 from typing import Any
@@ -64,6 +64,14 @@ def _instance_norm(w: Writer, x: Any, *arguments: Any) -> str:
     if own_statistics:
         return w("GroupNorm", x, scale, shift, groups=int(shape_of(x)[1]), epsilon=eps)
     return _batch_norm(w, x, scale, shift, mean, variance, eps)
+
+
+@rule("scaled_dot_product_attention")
+def _attention(w: Writer, *arguments: Any) -> str:
+    *inputs, dropout, causal, scale, grouped = arguments
+    require(dropout == 0, "dropout")
+    require(not isinstance(scale, fx.Node), "a scale that depends on a size")
+    return w("ScaledDotProductAttention", *inputs, causal=bool(causal), scale=scale, grouped=bool(grouped))
 
 
 def _pool_window(kernel: Any, stride: Any, padding: Any, ceil: bool) -> dict[str, Any]:
