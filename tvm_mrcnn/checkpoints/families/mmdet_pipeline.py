@@ -1,4 +1,4 @@
-"""How an MMDetection config prepares a test picture: its pipeline, and in 3.x its data preprocessor."""
+"""How an MMDetection config prepares a test image: its pipeline, and in 3.x its data preprocessor."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -10,6 +10,7 @@ from tvm_mrcnn.errors import CheckpointError
 
 _LOADERS = ("LoadImageFromFile", "LoadImageFromWebcam", "LoadImageFromNDArray", "LoadMultiChannelImageFromFiles")
 _PACKING = ("LoadAnnotations", "PackDetInputs", "ImageToTensor", "DefaultFormatBundle", "Collect", "ToTensor")
+_COLOR_TYPES = ("color", "grayscale", "unchanged", "color_ignore_orientation", "grayscale_ignore_orientation")
 _INTERPOLATIONS = {"cv2": "fixed_point", "pillow": "antialiased"}
 
 
@@ -18,6 +19,7 @@ def read(settings: Settings, config: Section) -> None:
     preprocessor = config.section("model.data_preprocessor")
     if steps or preprocessor:  # what neither asks for is not done
         settings.assume(channel_order="bgr", pixel_mean=(0, 0, 0), pixel_std=(1, 1, 1), size_divisor=1)
+    loader = next((step for step, _ in steps if step.kind() in _LOADERS), Section({}, config.file))
     done: list[str] = []
     for step, wrapper in steps:
         kind = step.allow_kind(*_LOADERS, "Resize", "RandomFlip", "Normalize", "Pad", *_PACKING)
@@ -31,6 +33,50 @@ def read(settings: Settings, config: Section) -> None:
         if "Normalize" in done or "Pad" in done:
             raise config.refusal("model.data_preprocessor", "the pipeline must not normalise or pad as well")
         _read_preprocessor(settings, preprocessor)
+    if steps or preprocessor:
+        normalise = next((step for step, _ in steps if step.kind() == "Normalize"), None)
+        settings.read("channel_order", lambda: _channel_order(settings, loader, normalise, preprocessor))
+    if loader:
+        _read_loader(settings, loader)
+
+
+def _read_loader(settings: Settings, loader: Section) -> None:
+    stacks = loader.kind() == "LoadMultiChannelImageFromFiles"
+    loader.allow("color_type", *_COLOR_TYPES)
+    loader.allow("imdecode_backend", "cv2", "pillow", "tifffile", "turbojpeg", None)
+    flag, backend = (
+        loader.get("color_type", "unchanged" if stacks else "color"),
+        loader.get("imdecode_backend") or "cv2",
+    )
+    settings.read("exif_orientation", lambda: flag in ("color", "grayscale") and backend in ("cv2", "pillow"))
+    if backend == "cv2" and not stacks:
+        settings.read("color_type", lambda: flag.removesuffix("_ignore_orientation"))
+    if (flag == "unchanged" or backend == "tifffile") and max(settings.config.pixel_mean, default=0) > 255:
+        settings.read("pixel_type", lambda: "uint16")
+        settings.notes.append(
+            "The mean is beyond 255, so images are read with all their 16 bits. For a model that was trained on "
+            "floats, use --set pixel_type=float32."
+        )
+
+
+def _channel_order(settings: Settings, loader: Section, normalise: Section | None, preprocessor: Section) -> str:
+    """OpenCV swaps the red and blue of a file, with or without alpha, and a later step can swap them back."""
+    channels = settings.detector.backbone.channels
+    loader.allow("channel_order", "bgr", "rgb")
+    # mmcv follows the loader's channel_order only for the flag `color`.
+    as_filed = (loader.get("channel_order"), loader.get("color_type", "color")) == ("rgb", "color")
+    as_filed |= loader.get("imdecode_backend") == "tifffile" or loader.kind() == "LoadMultiChannelImageFromFiles"
+    swaps = any(map(preprocessor.get, ("bgr_to_rgb", "rgb_to_bgr")))  # either flag reverses the channels
+    if channels == 3:
+        return "rgb" if as_filed != (swaps or bool(normalise and normalise.get("to_rgb", True))) else "bgr"
+    if as_filed or channels != 4 or loader.get("color_type") != "unchanged":  # the channels did not come from OpenCV
+        return "rgb"
+    if swaps:
+        raise CheckpointError(
+            f"The data preprocessor in {preprocessor.file} swaps red and blue, which in MMDetection drops the fourth "
+            "channel that this model reads. Say what it was trained on: --set channel_order=rgb, or bgr."
+        )
+    return "bgr"  # Normalize's to_rgb converts in place, which has no effect on four channels
 
 
 def class_names(config: Section) -> Any:
@@ -68,7 +114,7 @@ def _steps(settings: Settings, config: Section) -> list[tuple[Section, Section |
 def _unwrapped(steps: list[Section]) -> Iterator[tuple[Section, Section | None]]:
     for step in steps:
         if step.kind() == "MultiScaleFlipAug":
-            check_keys(step, "transforms img_scale flip_direction", flip=False)
+            check_keys(step, "transforms img_scale scale_factor flip_direction", flip=False)
             yield from ((inner, step) for inner in step.sections("transforms"))
         else:
             yield step, None
@@ -78,19 +124,18 @@ def _read_step(settings: Settings, step: Section, wrapper: Section | None, done:
     kind = step.kind()
     if kind in _LOADERS:
         free = "to_float32 color_type imdecode_backend backend_args file_client_args ignore_empty"
-        check_keys(step, free, channel_order="bgr")
+        check_keys(step, f"{free} channel_order")
         if step.get("to_float32"):
             settings.read("interpolation", lambda: "float")
     elif kind == "Resize":
         if {"Resize", "Pad", "Normalize"} & set(done):
-            raise step.refusal("type", "the picture must be resized once, before it is normalised and padded")
+            raise step.refusal("type", "the image must be resized once, before it is normalised and padded")
         _read_resize(settings, step, wrapper)
     elif kind == "RandomFlip" and wrapper is None and step.first("prob", "flip_ratio"):
         raise step.refusal("type", "RandomFlip makes results random")
     elif kind == "Normalize":
         check_keys(step, "mean std to_rgb")
         settings.copy_from(step, pixel_mean="mean", pixel_std="std")
-        settings.read("channel_order", lambda: "rgb" if step.get("to_rgb", True) else "bgr")
     elif kind == "Pad":
         if "Normalize" not in done:
             raise step.refusal("type", "Pad must follow Normalize")
@@ -100,15 +145,39 @@ def _read_step(settings: Settings, step: Section, wrapper: Section | None, done:
 
 
 def _read_resize(settings: Settings, step: Section, wrapper: Section | None) -> None:
-    free = "scale img_scale keep_ratio backend multiscale_mode clip_object_border bbox_clip_border"
+    free = "scale img_scale scale_factor keep_ratio backend multiscale_mode clip_object_border bbox_clip_border"
     check_keys(step, free, interpolation="bilinear", override=False)
-    # It keeps the ratio by default in 2.x, where it is wrapped, but not in 3.x.
-    step.allow("keep_ratio", True, default=wrapper is not None)
     step.allow("backend", *_INTERPOLATIONS)
     if step.get("backend", "cv2") != "cv2":
         settings.read("interpolation", lambda: _INTERPOLATIONS[step.get("backend")])
-    settings.read("min_size", lambda: min(_scale(wrapper or step)))
-    settings.read("max_size", lambda: max(_scale(wrapper or step)))
+    # It keeps the ratio by default in 2.x, where it is wrapped, but not in 3.x.
+    sized, keeps_ratio = wrapper or step, step.get("keep_ratio", wrapper is not None)
+    if not _has_factor(sized):
+        step.allow("keep_ratio", True, default=wrapper is not None)
+        settings.read("min_size", lambda: min(_scale(sized)))
+        settings.read("max_size", lambda: max(_scale(sized)))
+    elif not {"min_size", "max_size"} & settings.overrides.keys():
+        # The scaled sides become the size that an image is then fitted into. 2.x cuts their fractions off.
+        step.allow("keep_ratio", *[True] if wrapper else [False, True])
+        settings.read("scale", lambda: _factor(sized))
+        settings.read(
+            "scale_rule", lambda: "floor_then_fit" if wrapper else "round_then_fit" if keeps_ratio else "round"
+        )
+
+
+def _has_factor(step: Section) -> bool:
+    try:
+        return step.first("scale", "img_scale") is None and step.get("scale_factor") is not None
+    except UnreadableError:  # reading the sizes says so, unless they are given
+        return False
+
+
+def _factor(step: Section) -> Any:
+    factor = step.get("scale_factor")
+    first, *others = factor if isinstance(factor, list | tuple) else [factor]
+    if any(other != first for other in others) or not first > 0:
+        raise step.refusal("scale_factor", "it must be one positive number, for both sides")
+    return first
 
 
 def _scale(step: Section) -> Any:
@@ -127,6 +196,3 @@ def _read_preprocessor(settings: Settings, preprocessor: Section) -> None:
     training = "pad_mask mask_pad_value pad_seg seg_pad_value boxtype2tensor non_blocking batch_augments"
     check_keys(preprocessor, f"mean std pad_size_divisor bgr_to_rgb rgb_to_bgr {training}", pad_value=0)
     settings.copy_from(preprocessor, pixel_mean="mean", pixel_std="std", size_divisor="pad_size_divisor")
-    # Files are read as BGR, and either flag reverses the channels.
-    flags = ("bgr_to_rgb", "rgb_to_bgr")
-    settings.read("channel_order", lambda: "rgb" if any(map(preprocessor.get, flags)) else "bgr")
