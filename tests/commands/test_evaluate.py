@@ -101,7 +101,7 @@ def test_shards_merge(labels, capsys):
         )
     assert scores(None, "--results", "1.json", "0.json") == whole
     scores(None, "--results", "1.json")
-    assert "2 of 4 pictures have no rows" in capsys.readouterr().err
+    assert "2 of 4 images have no rows" in capsys.readouterr().err
     with pytest.raises(InputError, match="each shard once"):
         scores(None, "--results", "0.json", "1.json", "0.json")
     predict.main(["model", "images", "--json", "plain.json"])

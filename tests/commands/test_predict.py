@@ -1,61 +1,21 @@
-import contextlib
 import json
 import os
-import signal
 import sys
-import tracemalloc
-from fractions import Fraction
 from pathlib import Path
 
-import av
 import numpy as np
 import pytest
+import tifffile
 from PIL import Image
+from predicting import files, on_call, pictures_in, rows, run
 from pycocotools import mask as rle
-from scripted_engine import ScriptedEngine, data_set, save, scene, scripted, write_artifact
+from scripted_engine import data_set, save, scene
+from videos import film
 
-from tvm_mrcnn import Module, predict
-from tvm_mrcnn.commands.batch import inputs, pipeline, progress, writers
+from tvm_mrcnn.commands.batch import progress
 from tvm_mrcnn.errors import Error
 
-
-@pytest.fixture(autouse=True)
-def workplace(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    write_artifact(tmp_path / "model")
-    with scripted():
-        yield
-
-
-def run(*arguments):
-    return predict.main(["model", *arguments])
-
-
-def rows(name="out.json"):
-    return json.loads(Path(name).read_text())
-
-
-def pictures_in(name="out.json"):
-    return list(dict.fromkeys((row["image_id"], row["file_name"]) for row in rows(name)))
-
-
-def files(folder):
-    return sorted(str(path.relative_to(folder)) for path in Path(folder).rglob("*") if path.is_file())
-
-
-def film(name, frames, ticks=None, rotation=0, codec="libx264"):
-    with av.open(name, "w") as container:
-        stream = container.add_stream(codec, 10)
-        stream.height, stream.width = frames[0].shape[:2]
-        stream.pix_fmt = "yuv444p"
-        if rotation:
-            stream.set_display_rotation(rotation)
-        for pixels, tick in zip(frames, ticks or range(len(frames)), strict=True):
-            frame = av.VideoFrame.from_ndarray(np.ascontiguousarray(pixels), format="rgb24")
-            frame.pts, frame.time_base = tick, Fraction(1, 10)
-            container.mux(stream.encode(frame))
-        container.mux(stream.encode(None))
-    return name
+pytestmark = pytest.mark.usefixtures("workplace")
 
 
 def test_coco_results():
@@ -89,6 +49,8 @@ def test_without_outputs_it_prints(capsys):
         (["--classes", "Blue", "red"], ["red", "blue"]),
         (["--classes", "blue,green", "--threshold", "0.5"], ["green"]),
         (["--max-detections", "1"], ["red"]),
+        (["--classes", "3", "green,1", "--threshold", "0.8"], ["red"]),
+        (["--classes", "3", "--max-detections", "1"], ["blue"]),
         (["--threshold", "1"], []),
     ],
 )
@@ -97,7 +59,9 @@ def test_filters(options, names):
     assert [row["class_name"] for row in rows()] == names
 
 
-@pytest.mark.parametrize(("name", "message"), [("gren", "Did you mean green"), ("", "no class"), (",", "no class")])
+@pytest.mark.parametrize(
+    ("name", "message"), [("gren", "Did you mean green"), ("", "no class"), (",", "no class"), ("0", "from 1 to 3")]
+)
 def test_unknown_class(name, message):
     with pytest.raises(Error, match=message):
         run(save(Path("a.png")), "--classes", name)
@@ -229,108 +193,6 @@ def test_bad_options(options):
         run("a.png", *options)
 
 
-def on_call(monkeypatch, number, action):
-    calls, real = [], ScriptedEngine.run
-
-    def counted(*arguments):
-        calls.append(None)
-        if len(calls) == number:
-            action()
-        return real(*arguments)
-
-    monkeypatch.setattr(ScriptedEngine, "run", counted)
-
-
-@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
-def test_an_interrupted_run_keeps_what_it_finished(monkeypatch, number):
-    on_call(monkeypatch, 4, lambda: signal.raise_signal(number))
-    handler = signal.getsignal(number)
-    assert run(save(Path("a.png")), film("b.mp4", [scene()] * 9), "--json", "out.json", "--draw", "drawn") == 130
-    assert [row.get("frame") for row in rows()[::3]] == [None, 0, 1, 2]
-    assert files("drawn") == ["a.png", "b.mp4"]
-    with av.open("drawn/b.mp4") as container:
-        assert len(list(container.decode(video=0))) == 3
-    assert signal.getsignal(number) == handler
-
-
-def test_a_failed_run_keeps_what_it_finished(tmp_path, monkeypatch):
-    def fail():
-        raise Error("no room")
-
-    data_set(tmp_path)
-    on_call(monkeypatch, 3, fail)
-    with pytest.raises(Error, match="no room"):
-        run("images", "--json", "out.json")
-    assert len(pictures_in()) == 2
-
-
-def test_video_keeps_its_frames_and_their_times():
-    frames = [scene(61, 81, red=(8 + 8 * step, 24, 24 + 8 * step, 56), green=None, blue=None) for step in range(4)]
-    assert run(film("a.mkv", frames, [0, 1, 5, 6]), "--json", "out.json", "--draw", "drawn", "--masks", "masks") == 0
-    assert [(row["frame"], row["time"]) for row in rows()] == [(0, 0), (1, 0.1), (2, 0.5), (3, 0.6)]
-    np.testing.assert_allclose([row["bbox"][0] for row in rows()], [8, 16, 24, 32], atol=1)
-    assert files("masks") == [f"a.frames/00000{index}.png" for index in range(4)]
-    with av.open("drawn/a.mp4") as container:
-        drawn = list(container.decode(video=0))
-    assert [frame.time for frame in drawn] == pytest.approx([0, 0.1, 0.5, 0.6])
-    assert drawn[0].to_ndarray(format="rgb24")[45, 16, 2] > 60  # the red rectangle has a blue tint
-
-
-@pytest.mark.parametrize("turns", [1, 2, 3])
-def test_a_phones_video_is_turned_upright(turns):
-    # FFmpeg's display rotation is counter-clockwise, as NumPy's is.
-    assert run(film("a.mp4", [np.rot90(scene(), -turns)], rotation=90 * turns), "--json", "out.json") == 0
-    assert rows()[0]["segmentation"]["size"] == [60, 80]
-    np.testing.assert_allclose(rows()[0]["bbox"], [4, 8, 24, 32], atol=1)
-
-
-def test_a_cut_off_video_is_reported(capsys):
-    data = Path(film("a.mkv", [scene()] * 60, codec="ffv1")).read_bytes()
-    Path("a.mkv").write_bytes(data[: len(data) // 2])
-    assert run("a.mkv", "--json", "out.json") == 1
-    assert "a.mkv is cut off" in capsys.readouterr().err
-    assert 10 < rows()[-1]["frame"] < 40
-
-
-def test_a_damaged_frame_does_not_end_the_video(capsys):
-    with av.open(film("a.mp4", [scene()] * 9)) as container:
-        packet = list(container.demux())[3]
-    with Path("a.mp4").open("r+b") as file:
-        file.seek(packet.pos)
-        file.write(b"\xff" * packet.size)
-    assert run("a.mp4", "--json", "out.json") == 1
-    assert "1 frame(s) could not be decoded" in capsys.readouterr().err
-    assert rows()[-1]["time"] == 0.8
-
-
-def test_a_killed_run_would_leave_valid_results():
-    source = inputs.Source(Path("a.png"), 0, "a.png")
-    with contextlib.closing(writers.CocoResults(Path("out.json"), None)) as writer:
-        for count in (3, 6):
-            writer.write(pipeline.Frame(source, scene()), Module.load("model")(scene()))
-            assert len(rows(next(Path().glob("out.json.*.partial")))) == count
-
-
-def test_memory_does_not_grow_with_a_videos_length():
-    peaks = []
-    for count in (10, 10, 150):
-        film("a.mp4", [scene(120, 160)] * count)
-        tracemalloc.start()
-        run("a.mp4", "--json", "out.json")
-        peaks.append(tracemalloc.get_traced_memory()[1])
-        tracemalloc.stop()
-    assert len(rows()) == 450
-    assert peaks[2] - peaks[1] < 8 * scene(120, 160).nbytes
-
-
-def test_without_pyav_only_videos_fail(monkeypatch, capsys):
-    film("a.mp4", [scene()])
-    monkeypatch.setitem(sys.modules, "av", None)
-    assert run("a.mp4", save(Path("b.png")), "--json", "out.json") == 1
-    assert "pip install av" in capsys.readouterr().err
-    assert pictures_in() == [(1, "b.png")]
-
-
 @pytest.mark.parametrize(("terminal", "rich", "bar"), [(False, True, False), (True, False, False), (True, True, True)])
 def test_progress(tmp_path, monkeypatch, capsys, terminal, rich, bar):
     data_set(tmp_path)
@@ -341,5 +203,90 @@ def test_progress(tmp_path, monkeypatch, capsys, terminal, rich, bar):
         monkeypatch.setitem(sys.modules, "rich", None)
     run("images", "--json", "out.json")
     errors = capsys.readouterr().err
-    assert "4/4" in errors and "pictures/s, ETA 0:00:00" in errors
+    assert "4/4" in errors and "images/s, ETA 0:00:00" in errors
     assert ("\x1b" in errors) == bar
+
+
+def test_an_older_artifact_filters_classes_after_the_limit():
+    manifest = json.loads(Path("model/manifest.json").read_text())
+    manifest["inputs"] = ["picture", "score_threshold", "max_detections"]
+    Path("model/manifest.json").write_text(json.dumps(manifest))
+    assert run(save(Path("a.png")), "--json", "out.json", "--classes", "green", "3", "--max-detections", "2") == 0
+    assert [row["class_name"] for row in rows()] == ["green"]
+    for option in (["--no-masks"], ["--tile", "64"], ["--nms-threshold", "0.1"]):
+        with pytest.raises(Error, match="Recompile"):
+            run("a.png", *option)
+
+
+def test_options_reach_the_model(monkeypatch):
+    calls = on_call(monkeypatch, 0, None)
+    flags = "--nms-threshold 0.25 --mask-threshold 0.75 --max-proposals 2,000 --scale 0.5 --no-masks"
+    assert run(save(Path("a.png")), "--json", "out.json", *flags.split()) == 0
+    ((_, _, got),) = calls
+    assert (got.nms_threshold, got.mask_threshold, got.max_proposals, got.scale) == (0.25, 0.75, 2000, 0.5)
+    assert not got.masks and rows() and not any("segmentation" in row for row in rows())
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ("--no-masks --masks out", "Leave --masks out"),
+        ("--overlap 8", "--tile"),
+        ("--tile 64 --overlap 64", "overlap"),
+        ("--scale 0", "scale"),
+        ("--pixel-window 9 1", "pixel_window"),
+        ("--simplify 1", "--geojson"),
+        ("--json out --csv out", "another option"),
+    ],
+)
+def test_options_that_cannot_work_are_refused_at_once(options, message):
+    with pytest.raises(Error, match=message):
+        run("gone.png", *options.split())
+
+
+def test_a_device_by_name_gets_a_hint(capsys):
+    with pytest.raises(SystemExit):
+        run("a.png", "--device", "cuda")
+    assert "compile --target cuda" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("tiles", [[], ["--tile", "64"]])
+@pytest.mark.parametrize("window", [["-10", "2047"], ["auto"]])
+def test_a_sensors_range(window, tiles, capsys):
+    np.save("a.npy", scene().astype(np.uint16) * 8)
+    assert run("--pixel-window", *window, "a.npy", *tiles, "--draw", "drawn", "--json", "out.json") == 0
+    assert [row["bbox"] for row in rows()] == [[4, 8, 24, 32], [40, 4, 32, 16], [44, 32, 16, 24]]
+    assert np.asarray(Image.open("drawn/a.png"))[-1, 0, 0] == pytest.approx(100, abs=2)
+    assert "warning" not in capsys.readouterr().err
+
+
+def test_a_warning_is_one_line_and_comes_once(capsys):
+    for name in "abc":
+        np.save(name, scene().astype(np.uint16) * 8)
+    assert run(".") == 0
+    warning, summary = capsys.readouterr().err.splitlines()
+    assert warning.startswith("warning: ") and "--pixel-window" in warning and summary.startswith("Ran 3")
+
+
+def test_tiles_of_an_image_past_the_limit_on_pixels(monkeypatch, capsys):
+    monkeypatch.setattr(progress, "_LOG_EVERY", 0)
+    pixels = scene(100, 200, red=(30, 20, 170, 40), green=(150, 70, 160, 80), blue=None)
+    tifffile.imwrite("a.tif", pixels, tile=(32, 32))
+    assert run("a.tif", "--max-pixels", "1e4") == 1
+    assert "a.tif: An image of 200x100 is past the limit of 10,000 pixels" in capsys.readouterr().err
+    assert run("a.tif", "--max-pixels", "1e4", "--tile", "64", "--json", "out.json", "--draw", "drawn") == 0
+    assert [(row["bbox"], row["area"]) for row in rows()] == [([30, 20, 140, 20], 2800), ([150, 70, 10, 10], 100)]
+    assert "0/1, tile 3/8, ETA" in capsys.readouterr().err and files("drawn") == ["a.png"]
+    assert run("a.tif", "--max-pixels", "1e4", "--tile", "64", "--masks", "masks") == 1
+    assert "--geojson" in capsys.readouterr().err
+
+
+def test_paths_that_are_not_utf_8(tmp_path):
+    odd = os.fsdecode(b"caf\xe9")
+    save(Path(odd, f"{odd}.png"))
+    Path(film("a.mp4", [scene()])).rename(f"{odd}/{odd}.mp4")
+    outputs = [f"--{name}={odd}.{name}" for name in ("json", "jsonl", "csv", "geojson", "draw", "masks")]
+    assert run(odd, *outputs) == 0
+    assert [name for _, name in pictures_in(f"{odd}.json")] == [f"{odd}/{odd}.mp4", f"{odd}/{odd}.png"]
+    assert files(f"{odd}.draw") == [f"{odd}.mp4", f"{odd}.png"]
+    assert "caf\\udce9.png" in Path(f"{odd}.csv").read_text(encoding="utf-8")

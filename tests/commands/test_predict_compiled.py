@@ -35,7 +35,7 @@ def test_good_and_bad_files(tiny_artifact, tmp_path):
     photo(tmp_path / "good.jpg", (90, 70))
     (tmp_path / "bad.jpg").write_text("no picture")
     done = python(tmp_path, "-m", "tvm_mrcnn.predict", tiny_artifact, ".", "--json", "out.json", "--draw", "drawn")
-    assert done.returncode == 1 and "bad.jpg is not a picture" in done.stderr and "Traceback" not in done.stderr
+    assert done.returncode == 1 and "bad.jpg is not an image" in done.stderr and "Traceback" not in done.stderr
     wanted = Module.load(tiny_artifact)(tmp_path / "good.jpg").to_coco(image_id=1)
     rows = json.loads((tmp_path / "out.json").read_text())
     assert wanted and [{key: row[key] for key in wanted[0]} for row in rows] == wanted

@@ -5,12 +5,14 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from tvm_mrcnn.coco.annotations import Annotations, describe, key, read_json, whole
+from tvm_mrcnn.coco.annotations import FAULTS, Annotations, describe, key, read_json, whole
+from tvm_mrcnn.coco.masks import to_rle
+from tvm_mrcnn.coco.truth import box_of, keypoints_of
 from tvm_mrcnn.errors import InputError
 
 
 def merge_results(paths: Sequence[Path], annotations: Annotations) -> list[dict[str, Any]]:
-    """All rows. Raises if they do not carry the ids of `annotations`, or if two files hold the same picture."""
+    """All rows. Raises if they do not carry the ids of `annotations`, or if two files hold the same image."""
     rows, owners = [], dict[str, int]()
     for index, path in enumerate(paths):
         content = read_json(path)
@@ -19,7 +21,7 @@ def merge_results(paths: Sequence[Path], annotations: Annotations) -> list[dict[
         for number, row in enumerate(content, 1):
             try:
                 rows.append(_checked(row, annotations))
-            except (KeyError, TypeError, ValueError) as error:
+            except FAULTS as error:
                 raise InputError(
                     f"Row {number} of {path} {describe(error)}. "
                     f"Write the results with `predict --annotations {annotations.path}`."
@@ -36,11 +38,14 @@ def _checked(row: dict[str, Any], annotations: Annotations) -> dict[str, Any]:
         raise ValueError(f"image_id {row['image_id']} and its file_name are not those of the annotations")
     if (category := whole(row["category_id"])) not in annotations.categories:
         raise ValueError(f"the annotations have no category {category}")
-    *box, score = numbers = [float(number) for number in (*row["bbox"], row["score"])]
-    if len(box) != 4 or not all(map(math.isfinite, numbers)):
-        raise ValueError("bbox takes four numbers, and score one")
-    checked = {**row, "category_id": category, "bbox": box, "score": score}
-    mask = row.get("segmentation")
-    if mask and (not isinstance(mask["counts"], str) or picture.shape not in (None, tuple(mask["size"]))):
-        raise ValueError("the mask is not compressed RLE of the picture's size")
+    if not math.isfinite(score := float(row["score"])):
+        raise ValueError("score takes a finite number")
+    checked: dict[str, Any] = {"image_id": picture.id, "category_id": category, "score": score}
+    checked["bbox"] = box_of(row["bbox"])
+    if mask := row.get("segmentation"):
+        height, width = picture.shape or (max(whole(side), 1) for side in mask["size"])
+        if rle := to_rle(mask, (height, width)):
+            checked["segmentation"] = rle
+    if row.get("keypoints"):
+        checked["keypoints"] = keypoints_of(row["keypoints"])
     return checked

@@ -1,36 +1,20 @@
-"""Writes files without losing any: not an input, not another output, not a picture or labels of the user's."""
+"""Settles where a run writes, so that it overwrites no input, no other output, and no image or labels of the user's."""
 
-import contextlib
 import itertools
 import json
 import os
-import secrets
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 
 from tvm_mrcnn.commands.batch.inputs import Source, is_media
+from tvm_mrcnn.commands.batch.replacement import replacing
 from tvm_mrcnn.errors import InputError
 
-SIGNATURE = "Written by tvm-mrcnn predict"  # in the metadata of each picture and video, so that a later run knows them
+__all__ = ["SIGNATURE", "Destinations", "replacing"]
+
+SIGNATURE = "Written by tvm-mrcnn predict"  # in the metadata of each file per input, so that a later run knows them
 _METADATA_BYTES = 4096
 _NAME_BYTES = 255
-
-
-@contextlib.contextmanager
-def replacing(path: Path) -> Iterator[Path]:
-    """Yield a name beside `path`. If the block ends without an error and wrote that file, it takes the place."""
-    if path.exists() and not path.is_file():  # a pipe or a device is written to, not replaced
-        yield path
-        return
-    path = path.resolve()
-    path.parent.mkdir(parents=True, exist_ok=True)
-    partial = path.with_name(f"{path.name[:50]}.{secrets.token_hex(4)}.partial")
-    try:
-        yield partial
-        if partial.exists():
-            partial.replace(path)
-    finally:
-        partial.unlink(missing_ok=True)
 
 
 class Destinations:
@@ -40,17 +24,23 @@ class Destinations:
         self._inputs = {_identity(path) for path in inputs} - {None}
         self._taken: set[str] = set()
 
-    def json_file(self, path: Path) -> Path:
+    def json_file(self, path: Path, option: str = "--json") -> Path:
         if path.is_dir() or is_media(path) or str(path) == "-":
-            raise InputError(f"--json takes the name of the file to write, such as results.json, not {path}.")
-        if not path.exists() or path.is_file():
-            _check_writable(path.resolve().parent, "--json")
-        self._claim(path, "--json")
+            raise InputError(f"{option} takes the name of the file to write, such as results.{option[2:]}, not {path}.")
+        if not path.exists():
+            _check_writable(path.resolve().parent, option)
+        elif path.is_file() and not _is_replaceable(path.resolve()):
+            raise InputError(f"{option} cannot write {path}, which is read-only. Give it another place.")
+        if _key(path) in self._taken:
+            raise InputError(f"{option} names {path}, which another option writes. Give it another name.")
+        self._claim(path, option)
         if _holds_annotations(path):
-            raise InputError(f"--json would overwrite {path}, which holds COCO annotations. Give it another name.")
+            raise InputError(f"{option} would overwrite {path}, which holds COCO annotations. Give it another name.")
         return path
 
-    def mirror(self, sources: Sequence[Source], folder: Path, option: str, suffixes: Sequence[str]) -> dict[Path, Path]:
+    def mirror(
+        self, sources: Sequence[Source], folder: Path, option: str, suffix_of: Callable[[Source], str]
+    ) -> dict[Path, Path]:
         """A path in `folder` for each source, in the layout that the sources have below their common folder."""
         if is_media(folder) and not folder.is_dir():
             raise InputError(f"{option} takes the name of a folder, in which it writes a file per input, not {folder}.")
@@ -58,14 +48,15 @@ class Destinations:
         absolute = [Path(os.path.abspath(source.path)) for source in sources]  # noqa: PTH100 (links keep their names)
         root = os.path.commonpath([path.parent for path in absolute]) if sources else ""
         paths = {}
-        for source, path, suffix in zip(sources, absolute, suffixes, strict=True):
-            base = folder / path.relative_to(root)
+        for source, path in zip(sources, absolute, strict=True):
+            base, suffix = folder / path.relative_to(root), suffix_of(source)
             numbered = (f"{base.stem[:50]}-{number}" for number in itertools.count(2))
             names = (base.with_name(stem + suffix) for stem in itertools.chain([base.stem, base.name], numbered))
             free = (n for n in names if len(os.fsencode(n.name)) <= _NAME_BYTES and _key(n) not in self._taken)
             paths[source.path] = name = next(free)
             self._claim(name, option)
-            for file in sorted(name.glob("[0-9]*.png")) if name.is_dir() else [name]:  # a video's masks are a folder
+            frames = "[0-9]*.geojson" if option == "--geojson" else "[0-9]*.png"  # a video's are in a folder
+            for file in sorted(name.glob(frames)) if name.is_dir() else [name]:
                 if _is_foreign(file):
                     raise InputError(
                         f"{option} would overwrite {file}, which `predict` did not write. Give it another folder."
@@ -79,7 +70,7 @@ class Destinations:
 
 
 def _is_foreign(path: Path) -> bool:
-    """Pictures have their metadata at the start, and videos at the end."""
+    """Images have their metadata at the start, and videos at the end."""
     if not path.is_file():
         return False
     with path.open("rb") as file:
@@ -99,6 +90,12 @@ def _holds_annotations(path: Path) -> bool:
     except (OSError, ValueError, RecursionError):
         return False
     return isinstance(content, dict) and {"images", "categories"} <= content.keys()
+
+
+def _is_replaceable(file: Path) -> bool:
+    """A file that is mounted by itself can be writable in a read-only folder, and the other way round."""
+    mounted_read_only = os.statvfs(file).f_flag & os.ST_RDONLY
+    return os.access(file, os.W_OK) or (os.access(file.parent, os.W_OK) and not mounted_read_only)
 
 
 def _check_writable(folder: Path, option: str) -> None:

@@ -9,9 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from tvm_mrcnn.runtime.pictures import PICTURE_SUFFIXES
-
-_VIDEOS = ".3gp .avi .flv .h264 .h265 .m2ts .m4v .mjpeg .mkv .mov .mp4 .mpeg .mpg .mts .ogv .ts .webm .wmv"
-VIDEO_SUFFIXES = frozenset(_VIDEOS.split())
+from tvm_mrcnn.runtime.video import is_address, is_video
 
 
 @dataclass(frozen=True, slots=True)
@@ -24,11 +22,11 @@ class Source:
 
     @property
     def is_video(self) -> bool:
-        return self.path.suffix.lower() in VIDEO_SUFFIXES
+        return is_video(self.path)
 
 
 def is_media(path: Path) -> bool:
-    return path.suffix.lower() in PICTURE_SUFFIXES or path.suffix.lower() in VIDEO_SUFFIXES
+    return path.suffix.lower() in PICTURE_SUFFIXES or is_video(path)
 
 
 def find_sources(arguments: Sequence[str], outputs: Sequence[Path] = ()) -> list[Source]:
@@ -44,9 +42,11 @@ def find_sources(arguments: Sequence[str], outputs: Sequence[Path] = ()) -> list
 def _expand(argument: str, avoided: set[str]) -> list[tuple[Path, str | None]]:
     path = Path(os.path.expanduser(argument))  # noqa: PTH111 (Path.expanduser raises on a name such as ~draft.jpg)
     if argument and os.path.isdir(path):  # noqa: PTH112 (Path.is_dir raises on a name that is too long)
-        return list(_walk(path, avoided)) or [(path, f"{path} holds no pictures or videos.")]
+        return list(_walk(path, avoided)) or [(path, f"{path} holds no images or videos.")]
     if os.path.lexists(path) and argument:
         return [(path, None)]
+    if is_address(argument):
+        return [(path, "`predict` reads no addresses. In Python, use module.stream(address).")]
     if not re.search(r"[*?[]", argument):
         return [(path, f"{argument!r} does not exist.")]
     found: list[tuple[Path, str | None]] = []
@@ -58,7 +58,7 @@ def _expand(argument: str, avoided: set[str]) -> list[tuple[Path, str | None]]:
             found += _walk(match, avoided)
         elif is_media(match):
             found.append((match, None))
-    return found or [(path, f"No picture or video matches {argument!r}.")]
+    return found or [(path, f"No image or video matches {argument!r}.")]
 
 
 def _entered_output(pattern: Path, match: Path, avoided: set[str]) -> bool:

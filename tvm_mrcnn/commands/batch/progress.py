@@ -16,6 +16,7 @@ _LOG_EVERY = 10.0  # seconds
 class Progress:
     def __init__(self, total: int) -> None:
         self.total, self.done = total, 0
+        self._tiles = (0, 1)  # of the current image: those done, and all
         self._started = self._logged = time.monotonic()
         self._bar = _bar() if sys.stderr.isatty() and importlib.util.find_spec("rich") else None
 
@@ -35,18 +36,30 @@ class Progress:
 
     def advance(self) -> None:
         self.done += 1
+        self.advance_within(0, 1)
+
+    def advance_within(self, tiles_done: int, tiles: int) -> None:
+        self._tiles = tiles_done, tiles
         if self._bar is not None:
-            self._bar.update(self._task, completed=self.done, total=self.total, description=self._status())
+            self._bar.update(self._task, completed=self._position, total=self.total, description=self._status())
         elif time.monotonic() - self._logged >= _LOG_EVERY:
             self._logged = time.monotonic()
             say(self._status())
 
+    @property
+    def _position(self) -> float:
+        return self.done + self._tiles[0] / self._tiles[1]
+
     def _status(self) -> str:
-        if not self.done:
-            return f"0/{self.total}"
-        total = max(self.total, self.done)  # a video's length is an estimate
-        left = datetime.timedelta(seconds=round((total - self.done) / self.rate))
-        return f"{self.done}/{total}, {self.rate:.2f} pictures/s, ETA {left}"
+        parts = [f"{self.done}/{self.total}"]
+        if self._tiles[1] > 1:
+            parts.append("tile {}/{}".format(*self._tiles))
+        elif self.done:
+            parts.append(f"{self.rate:.2f} images/s")
+        if self._position:
+            left = max(self.total / self._position - 1, 0) * (time.monotonic() - self._started)  # lengths are estimates
+            parts.append(f"ETA {datetime.timedelta(seconds=round(left))}")
+        return ", ".join(parts)
 
 
 def _bar() -> Any:
