@@ -18,6 +18,12 @@ def advice(module: str) -> str:
     return f"Install it with `{shlex.quote(sys.executable)} -m pip install {_PACKAGES.get(name, name)}`."
 
 
+def missing_package(error: ModuleNotFoundError) -> str | None:
+    """None if the package is there, so that the fault is not the user's."""
+    name = error.name or "."
+    return None if "." in name or name in sys.stdlib_module_names else name
+
+
 def require(module: str, purpose: str) -> Any:
     """Import `module`, or say what to install."""
     try:

@@ -1,5 +1,12 @@
 """mmcv's RoIAlign, deformable pooling and deformable convolutions, on our kernels. See docs/torch-ops.md."""
 
+import importlib.util
+
+from tvm_mrcnn.system import optional
+
+if not importlib.util.find_spec("torch"):
+    raise ModuleNotFoundError(f"tvm_mrcnn.torch_ops needs torch. {optional.advice('torch')}", name="torch")
+
 from tvm_mrcnn.torch_ops._conv_modules import (
     DeformConv2d,
     DeformConv2dPack,
