@@ -38,8 +38,8 @@ class Lowering:
         self.sch = s_tir.Schedule(compute.prim_func())
         self._limits: dict[tirx.Var, Expr | None] = {}
         self._prologues: dict[tirx.Var, list[Statement]] = defaultdict(list)
-        self._rewrites: dict[tirx.Var, Callable[[tirx.For], tirx.Stmt]] = {}
-        self._buffers: dict[str, tirx.Buffer] = {}
+        self._rewrites: dict[tirx.Var, list[Callable[[Any], tirx.Stmt]]] = defaultdict(list)
+        self.buffers: dict[str, tirx.Buffer] = {}  # as a `Statement` is given them, once `kernel` runs
         self._output = self.sch.mod["main"].params[-1]
         if compute.output_shape is not None:
             shape = [
@@ -65,8 +65,11 @@ class Lowering:
         self._prologues[self.sch.get(loop).loop_var].append(statement)
 
     def replace(self, loop: Loop, rewrite: Callable[[tirx.For], tirx.Stmt]) -> None:
-        """Put another statement in the place of `loop`, once its blocks have become plain loads and stores."""
-        self._rewrites[self.sch.get(loop).loop_var] = rewrite
+        """Put another statement in the place of `loop`, once its blocks have become plain loads and stores.
+
+        A second rewrite of one loop is given the result of the first.
+        """
+        self._rewrites[self.sch.get(loop).loop_var].append(rewrite)
 
     def itemsize(self, name: str) -> int:
         """Bytes per value of an input, a stage or the output."""
@@ -76,12 +79,12 @@ class Lowering:
 
     def kernel(self) -> tirx.PrimFunc:
         func = _BLOCKS_TO_LOOPS(self.sch.mod)["main"]
-        self._buffers = {buffer.name: buffer for buffer in [*func.params, self._output]}
+        self.buffers = {buffer.name: buffer for buffer in [*func.params, self._output]}
         tvm_ffi.structural_walk(func.body, (tirx.AllocBuffer, self._note_buffer))
         rewrites = [
             (tirx.For, self._edited),
             (tirx.BufferStore, self._placed),
-            (tirx.AllocBuffer, _on_stack),
+            (tirx.AllocBuffer, on_stack),
         ]
         body = tvm_ffi.structural_map(func.body, rewrites)
         # An intrinsic hides each definition from the simplifier, which would put it back into every index.
@@ -93,14 +96,16 @@ class Lowering:
         return finished(tirx.PrimFunc(params, tirx.stmt_seq(*definitions, body), func.ret_type, func.attrs))
 
     def _note_buffer(self, allocation: tirx.AllocBuffer) -> None:
-        self._buffers[allocation.buffer.name] = allocation.buffer
+        self.buffers[allocation.buffer.name] = allocation.buffer
 
     def _edited(self, loop: tirx.For) -> tirx.Stmt:
-        loop = self._with_prologue(self._limited(loop))
-        return self._rewrites[loop.loop_var](loop) if loop.loop_var in self._rewrites else loop
+        statement = self._with_prologue(self._limited(loop))
+        for rewrite in self._rewrites.get(loop.loop_var, ()):
+            statement = rewrite(statement)
+        return statement
 
     def _with_prologue(self, loop: tirx.For) -> tirx.For:
-        statements = [make(self._buffers) for make in self._prologues.get(loop.loop_var, ())]
+        statements = [make(self.buffers) for make in self._prologues.get(loop.loop_var, ())]
         return _rebuilt(loop, loop.extent, tirx.stmt_seq(*statements, loop.body)) if statements else loop
 
     def _limited(self, loop: tirx.For) -> tirx.For:
@@ -131,7 +136,7 @@ def finished(func: tirx.PrimFunc) -> tirx.PrimFunc:
     return func.with_attr("tirx.is_scheduled", True).without_attr("global_symbol")
 
 
-def _on_stack(allocation: tirx.AllocBuffer) -> tirx.AllocBuffer:
+def on_stack(allocation: tirx.AllocBuffer) -> tirx.AllocBuffer:
     """TVM moves a buffer of 1 KiB or more to the heap, from where LLVM cannot keep it in registers."""
     if allocation.buffer.scope() != "local":
         return allocation

@@ -45,7 +45,7 @@ def main() -> None:
         print(f"{tuner.device}, {tuner.threads} threads, {args.trials} trials per run. Time over the defaults':\n")
         print("| Kernel | Poor knobs | Search | Each seed | Median |\n| --- | --- | --- | --- | --- |")
         for name, (shape, settings) in KERNELS.items():
-            task = operator_task("conv2d", shape, settings, target, "float32")
+            task = operator_task("conv2d", shape, settings, target, "fp32")
             start = against_default(tuner, task, POOR)
             ratios: dict[str, list[float]] = {"xgboost": [], "random": []}
             for seed in range(args.seeds):

@@ -6,9 +6,10 @@ from tvm import te
 
 from tvm_mrcnn import targets
 from tvm_mrcnn.ops.compute import Compute, Tiled, size
-from tvm_mrcnn.schedules import compile_kernel, llvm
+from tvm_mrcnn.schedules import backend_for, compile_kernel, llvm
 
 HOST = targets.resolve("llvm")
+CPU = backend_for(HOST)  # the templates of every CPU target
 # A target for each vector width that this CPU can execute, by its lanes.
 _NARROWER = ("x86-64-v2", "x86-64-v3") if HOST.machine == "x86_64" else ()
 WIDTHS = {

@@ -29,6 +29,7 @@ class Rule:
 
 RULES = {
     "fp32": Rule(min_score=0.1, share=0.98, score_error=0.01, mask_iou=0.99, edge_error=0.5),
+    "int16": Rule(min_score=0.1, share=0.98, score_error=0.01, mask_iou=0.98, edge_error=0.5),
     "fp16": Rule(min_score=0.5, share=0.95, score_error=0.05, mask_iou=0.95, box_iou=0.9),
     "bf16": Rule(min_score=0.5, share=0.95, score_error=0.05, mask_iou=0.95, box_iou=0.9),
     "int8": Rule(min_score=0.5, share=0.90, score_error=0.1, mask_iou=0.9, box_iou=0.8),

@@ -11,12 +11,14 @@ import numpy as np
 from tvm import tirx
 
 from tvm_mrcnn.ops import conv as ops
+from tvm_mrcnn.ops import rounding
 from tvm_mrcnn.ops.coding import FLOAT32
-from tvm_mrcnn.ops.compute import Expr, ceil_div, i64
+from tvm_mrcnn.ops.compute import CHANNEL_MULTIPLE, Expr, ceil_div, i64
 from tvm_mrcnn.ops.conv import Conv, Tiling
 from tvm_mrcnn.ops.kernel import Kernel
-from tvm_mrcnn.schedules.llvm.dot import Instruction, instruction_of, use
-from tvm_mrcnn.schedules.llvm.tiles import SumLoop, check_tile, vectorize_rows
+from tvm_mrcnn.schedules.llvm import zeros
+from tvm_mrcnn.schedules.llvm.dot import Instruction, in_order, instruction_of, int16_of, use
+from tvm_mrcnn.schedules.llvm.tiles import SumLoop, check_tile, round_rows, start_squares, vectorize_rows
 from tvm_mrcnn.schedules.lowering import Block, Loop, Lowering
 from tvm_mrcnn.targets import Target
 
@@ -30,6 +32,8 @@ class DirectKnobs:
     depth: int = 0  # channels of one tap per pass, for sums too long for the cache; 0 keeps the sum in registers
     unroll: int = 4
     prefetch: bool = True
+    int16: bool = False  # round each block's inputs for 16-bit products. A pass is then one stretch
+    sparse: bool = False  # sum only over the channels that are not zero in all of a tile's rows
 
 
 class _Nest(NamedTuple):
@@ -48,15 +52,27 @@ def build(op: Conv, knobs: DirectKnobs, target: Target) -> Kernel:
     depth = ops.panel_depth(op, width)
     if op.stored_outputs % (width * knobs.panels) or depth % (knobs.depth or 1) or (knobs.depth and op.groups > 1):
         raise ValueError(f"{knobs} does not divide {op}")
-    instruction = instruction_of(op, target)
-    tiling = Tiling(knobs.rows, width, knobs.tiles, 2, knobs.depth, instruction.dot if instruction else FLOAT32)
+    if knobs.int16:
+        instruction = int16_of(op, target)
+        if instruction is None or knobs.depth > rounding.LONGEST_STRETCH or knobs.depth % CHANNEL_MULTIPLE:
+            raise ValueError(f"{knobs} does not fit {op}")
+        stretch = knobs.depth or rounding.stretch_of(depth)
+        tiling = Tiling(knobs.rows, width, knobs.tiles, 2, stretch, instruction.dot, target.lanes)
+    else:
+        instruction = instruction_of(op, target)
+        tiling = Tiling(knobs.rows, width, knobs.tiles, 2, knobs.depth, instruction.dot if instruction else FLOAT32)
+    if knobs.sparse and not zeros.fits(op, (tiling.depth or depth) // tiling.dot.width, knobs.rows, knobs.unroll):
+        raise ValueError(f"{knobs} does not fit {op}")
+    instruction = in_order(instruction, target) if knobs.sparse else instruction
     low = Lowering(ops.conv(op, tiling))
-    total, nest = _schedule(low, op, knobs, target.lanes, instruction)
+    total, nest = _schedule(low, op, knobs, tiling, target.lanes, instruction)
     if knobs.prefetch:
         _prefetch(low, total, nest, op, knobs, tiling)
     return Kernel(
         low.kernel(),
-        f"{'dcn' if op.deformation else 'conv'}{op.window.kernel[0]}x{op.window.kernel[1]}_{op.channels}_{op.outputs}",
+        f"{'dcn' if op.deformation else 'conv'}{op.window.kernel[0]}x{op.window.kernel[1]}_{op.channels}_{op.outputs}"
+        + "_int16" * knobs.int16
+        + "_sparse" * knobs.sparse,
         lambda weight, bias: ops.pack(op, tiling, weight, bias),
         flops_per_row=2 * op.window.taps * depth * op.stored_outputs,
         overwrites=1 + bool(op.deformation) if op.in_place else None,
@@ -64,18 +80,18 @@ def build(op: Conv, knobs: DirectKnobs, target: Target) -> Kernel:
 
 
 def _schedule(
-    low: Lowering, op: Conv, knobs: DirectKnobs, lanes: int, instruction: Instruction | None
+    low: Lowering, op: Conv, knobs: DirectKnobs, tiling: Tiling, lanes: int, instruction: Instruction | None
 ) -> tuple[SumLoop, _Nest]:
     sch, stage = low.sch, low.sch.get_sblock
     product, result = stage("product"), stage("result")
-    converts = op.coding is not None and op.dtype != (instruction.dot if instruction else FLOAT32).operand
+    converts = op.coding is not None and op.dtype != tiling.dot.operand and not knobs.int16
     if converts or not op.gathers:
         sch.compute_inline(stage("columns"))
     block, tile, row, panel, k = sch.get_loops(result)
     band, panel = sch.split(panel, [None, knobs.panels])
     sch.reorder(block, band, panel, tile, row, k)
     vectorize_rows(sch, result, lanes)
-    tile_loops, passes = [tile], None
+    tile_loops, passes, stretches = [tile], None, None
 
     sch.compute_at(product, band if knobs.depth else tile, preserve_unit_loops=True)
     if knobs.depth:
@@ -87,16 +103,27 @@ def _schedule(
         sch.compute_at(registers, tile, preserve_unit_loops=True)
         *_, row, _, k, c = sch.get_loops(registers)
         sch.reorder(c, row, k)
+    elif knobs.int16:
+        *_, row, _, k, ky, kx, stretches = sch.get_loops(product)
+        sch.reorder(ky, kx, stretches, row, k)
+        sch.set_scope(product, 0, "local")
+        vectorize_rows(sch, product, lanes)
+        registers = stage("partial")
+        sch.compute_at(registers, stretches, preserve_unit_loops=True)
+        *_, row, _, k, c = sch.get_loops(registers)
+        sch.reorder(c, row, k)
     else:
         registers = product
         *_, row, _, k, ky, kx, c = sch.get_loops(product)
         sch.reorder(ky, kx, c, row, k)
     sch.set_scope(registers, 0, "local")
     vectorize_rows(sch, registers, lanes)
-    total = SumLoop(low, c, knobs.unroll)
+    total = (zeros.ListedSum if knobs.sparse else SumLoop)(low, c, knobs.unroll)
 
     tables = ["coarse"] if op.residual == "upsampled" else []
-    if converts or op.gathers:
+    if knobs.int16:
+        tile_loops.append(_round_columns(low, op, band if passes is None else passes, tiling))
+    elif converts or op.gathers:
         columns = stage("operands" if converts else "columns")
         tile_loops.append(_gather_columns(low, op, columns, band if passes is None else passes, lanes))
     if not op.gathers and not op.contiguous:
@@ -109,20 +136,38 @@ def _schedule(
     task = sch.fuse(block, band)
     sch.parallel(task)
     sch.decompose_reduction(product, ky)
-    if knobs.depth:
+    if tiling.depth:
         sch.decompose_reduction(registers, total.outer)
+    if knobs.int16:
+        start_squares(sch)
     if instruction:
         use(instruction, low, sch.get_loops(registers)[-1], task)
     for loop in tile_loops:
         low.limit(loop, low.compute.derived.get("block_tiles", i64(1)))
-    return total, _Nest(
+    part = stretches if passes is None else passes
+    nest = _Nest(
         block=tirx.truncdiv(low.index(task), bands),
         panel=tirx.truncmod(low.index(task), bands) * knobs.panels + low.index(panel),
         panel_in_band=low.index(panel),
         tile=low.index(tile),
         tap=low.index(ky) * op.window.kernel[1] + low.index(kx),
-        part=i64(0) if passes is None else low.index(passes),
+        part=i64(0) if part is None else low.index(part),
     )
+    if isinstance(total, zeros.ListedSum):
+        # The first panel of a band makes the lists that the others read: one for each sum of a panel, or of a pass.
+        parts = op.stored_channels // (tiling.depth or op.stored_channels)
+        sums = [(nest.tile, knobs.tiles), *([] if knobs.depth else [(nest.tap, op.window.taps), (nest.part, parts)])]
+        total.skip_zeros(task, row, tiling.dot.width, sums, nest.panel_in_band == 0)
+    return total, nest
+
+
+def _round_columns(low: Lowering, op: Conv, at: Loop, tiling: Tiling) -> Loop:
+    """Round the columns that the products inside `at` read, a tile at a time. Returns the loop over their tiles."""
+    sch = low.sch
+    tile, *_ = round_rows(sch, at, (0, 2, 3, 4, 1), tiling.depth)
+    if op.gathers:
+        _gather_columns(low, op, sch.get_sblock("columns"), tile, tiling.lanes)
+    return tile
 
 
 def _gather_columns(low: Lowering, op: Conv, columns: Block, at: Loop, lanes: int) -> Loop:
@@ -162,13 +207,20 @@ def _prefetch(low: Lowering, total: SumLoop, at: _Nest, op: Conv, knobs: DirectK
             start = [top * taps + at.tap, (at.part + 1) * knobs.depth + at.panel_in_band * share]
             total.tile("x", start, knobs.rows, share, taps * op.stored_channels)
         return
-    start = [tirx.truncmod(at.panel + 1, panels), 0, 0, 0, 0]
+    parts = op.stored_channels // (tiling.depth or op.stored_channels)
+    start, sums, turn = [tirx.truncmod(at.panel + 1, panels), 0, 0, 0, 0], taps * parts, at.tap * parts + at.part
     total.stream(
-        "weight", start, taps * total.depth * per_word * width, at.tile * taps + at.tap, tiles * taps, usual * taps
+        "weight", start, sums * total.depth * per_word * width, at.tile * sums + turn, tiles * sums, usual * sums
     )
     if taps == 1:
         touched = "residual" if op.residual == "same" else "output"
-        total.tile(touched, [top + knobs.rows, at.panel * width], knobs.rows, width, op.stored_outputs)
+        start = [top + knobs.rows, at.panel * width]
+        if knobs.panels > 1:  # the same tile of the next panel
+            start = [
+                top + i64(at.panel == panels - 1) * tiles * knobs.rows,
+                tirx.truncmod(at.panel + 1, panels) * width,
+            ]
+        total.tile(touched, start, knobs.rows, width, op.stored_outputs)
     if op.contiguous:
-        start, turns = [(top + tiles * knobs.rows) * taps, 0], panels * taps
-        total.stream("x", start, knobs.rows * taps * op.stored_channels, at.panel * taps + at.tap, i64(turns), turns)
+        start, turns = [(top + tiles * knobs.rows) * taps, 0], panels * sums
+        total.stream("x", start, knobs.rows * taps * op.stored_channels, at.panel * sums + turn, i64(turns), turns)

@@ -4,13 +4,13 @@ from collections.abc import Callable, Mapping, Sequence
 
 from tvm import s_tir, tirx
 
-from tvm_mrcnn.ops.compute import Expr, ceil_div, i64
+from tvm_mrcnn.ops.compute import CHANNEL_MULTIPLE, Expr, ceil_div, i64
 from tvm_mrcnn.ops.conv import Conv
-from tvm_mrcnn.schedules.lowering import Block, Loop, Lowering
+from tvm_mrcnn.schedules.lowering import Block, Loop, Lowering, Statement
 from tvm_mrcnn.targets import Target
 
-_LINE_BYTES = 64
-LINE = _LINE_BYTES // 4  # float32 values in a cache line
+LINE_BYTES = 64
+LINE = LINE_BYTES // 4  # float32 values in a cache line
 # An index into a buffer, or a function that makes it from the kernel's buffers.
 Start = Sequence[Expr] | Callable[[Mapping[str, tirx.Buffer]], Sequence[Expr]]
 
@@ -51,8 +51,45 @@ def vectorize_rows(sch: s_tir.Schedule, block: Block, lanes: int, unrolled: int 
         sch.unroll(loop)
 
 
+def round_rows(sch: s_tir.Schedule, at: Loop, order: Sequence[int], stretch: int) -> list[Loop]:
+    """Schedule `rounding.rounded` inside `at`, with the axes of a row and the stretch nested in `order`.
+
+    Returns their loops, less the last. The lengths along that one are found side by side, since one row's alone is a
+    chain of dependent steps.
+    """
+    operands, length, squares = map(sch.get_sblock, ("operands", "length", "squares"))
+    nests = []
+    for stage in (operands, length):
+        sch.compute_at(stage, at, preserve_unit_loops=True)
+        loops = sch.get_loops(stage)[-len(order) :]
+        if stage is operands:
+            loops[-1], _, lanes = sch.split(loops[-1], [None, stretch // CHANNEL_MULTIPLE, CHANNEL_MULTIPLE])
+            sch.vectorize(lanes)
+        sch.reorder(*(loops[axis] for axis in order))
+        nests.append(loops[order[-2]])
+    shared = sch.merge(*reversed(nests))
+    sch.compute_at(squares, shared)
+    sch.set_scope(squares, 0, "local")
+    *_, row, lane, vector = sch.get_loops(squares)
+    sch.reorder(vector, row, lane)
+    sch.vectorize(lane)
+    sch.unroll(row)
+    return sch.get_loops(length)[-len(order) : -1]
+
+
+def start_squares(sch: s_tir.Schedule) -> None:
+    """The last step of `round_rows`. No loop around it can be made parallel afterwards."""
+    squares = sch.get_sblock("squares")
+    sch.decompose_reduction(squares, sch.get_loops(squares)[-3])
+
+
 def prefetch(low: Lowering, loop: Loop, buffer: str, start: Start, lines: int, skip: Expr = 0) -> None:
-    """On each pass of `loop`, bring `lines` cache lines into the second-level cache, from `skip` values past `start`.
+    """`prefetching`, on each pass of `loop`."""
+    low.prepend(loop, prefetching(low, buffer, start, lines, skip))
+
+
+def prefetching(low: Lowering, buffer: str, start: Start, lines: int, skip: Expr) -> Statement:
+    """Brings `lines` cache lines into the second-level cache, from `skip` values past `start`.
 
     An address outside the buffer is harmless.
     """
@@ -64,12 +101,12 @@ def prefetch(low: Lowering, loop: Loop, buffer: str, start: Start, lines: int, s
         index = start(buffers) if callable(start) else start
         first = tirx.address_of(tirx.BufferLoad(buffers[buffer], [i64(at) for at in index]))
         addresses = [
-            tirx.handle_add_byte_offset(first, i64(skip) * itemsize + line * _LINE_BYTES) for line in range(lines)
+            tirx.handle_add_byte_offset(first, i64(skip) * itemsize + line * LINE_BYTES) for line in range(lines)
         ]
         calls = [tirx.call_llvm_intrin("void", "llvm.prefetch", at, read, second_level, data) for at in addresses]
         return tirx.stmt_seq(*map(tirx.Evaluate, calls))
 
-    low.prepend(loop, statement)
+    return statement
 
 
 class SumLoop:
@@ -80,22 +117,26 @@ class SumLoop:
 
     def __init__(self, low: Lowering, loop: Loop, unroll: int) -> None:
         self._low, self.depth = low, int(low.sch.get(loop).extent)
-        unroll = largest_divisor(self.depth, unroll)
+        self._unroll = unroll = largest_divisor(self.depth, unroll)
         self.steps = self.depth // unroll
         self._parts = largest_divisor(self.steps, min(8, self.steps // 2))
-        self.outer, self._step, inner = low.sch.split(loop, [self._parts, None, unroll])
-        low.sch.unroll(inner)
+        self.outer, self._step, self._inner = low.sch.split(loop, [self._parts, None, unroll])
+        low.sch.unroll(self._inner)
 
     def stream(self, buffer: str, start: Sequence[Expr], count: int, turn: Expr, turns: Expr, usual: int) -> None:
         """Prefetch `count` consecutive values over `turns` runs of this loop, of which this is number `turn`.
 
         `usual` is a count of turns that `turns` seldom falls below; with fewer, the end is left out.
         """
-        line = _LINE_BYTES // self._low.itemsize(buffer)
-        lines = ceil_div(count, line * self.steps * max(usual, 1))
-        stride = tirx.min(tirx.truncdiv(i64(count // self.steps) + turns - 1, turns), lines * line)
+        lines, stride = self._pace(buffer, count, turns, usual)
         step = self._low.index(self.outer) * (self.steps // self._parts) + self._low.index(self._step)
         prefetch(self._low, self._step, buffer, start, lines, (turn * self.steps + step) * stride)
+
+    def _pace(self, buffer: str, count: int, turns: Expr, usual: int) -> tuple[int, Expr]:
+        """The lines that each step of a stream fetches, and the values by which it moves on."""
+        line = LINE_BYTES // self._low.itemsize(buffer)
+        lines = ceil_div(count, line * self.steps * max(usual, 1))
+        return lines, tirx.min(tirx.truncdiv(i64(count // self.steps) + turns - 1, turns), lines * line)
 
     def tile(self, buffer: str, start: Sequence[Expr], rows: int, width: int, pitch: int) -> None:
         """Prefetch `rows` runs of `width` values, `pitch` apart, over one run of this loop."""
@@ -107,6 +148,6 @@ class SumLoop:
                 self.outer,
                 buffer,
                 start,
-                ceil_div(width * self._low.itemsize(buffer), _LINE_BYTES),
+                ceil_div(width * self._low.itemsize(buffer), LINE_BYTES),
                 row * pitch,
             )

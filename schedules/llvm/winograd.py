@@ -10,13 +10,23 @@ from typing import NamedTuple
 
 from tvm import s_tir, tirx
 
+from tvm_mrcnn.ops import rounding
 from tvm_mrcnn.ops import winograd as ops
 from tvm_mrcnn.ops.coding import FLOAT32
-from tvm_mrcnn.ops.compute import Expr, ceil_div, i64
+from tvm_mrcnn.ops.compute import CHANNEL_MULTIPLE, Expr, ceil_div, i64
 from tvm_mrcnn.ops.conv import Conv, Tiling
 from tvm_mrcnn.ops.kernel import Kernel
-from tvm_mrcnn.schedules.llvm.dot import instruction_of
-from tvm_mrcnn.schedules.llvm.tiles import LINE, Start, SumLoop, check_tile, prefetch, vectorize_rows
+from tvm_mrcnn.schedules.llvm.dot import Instruction, instruction_of, int16_of, use
+from tvm_mrcnn.schedules.llvm.tiles import (
+    LINE,
+    Start,
+    SumLoop,
+    check_tile,
+    prefetch,
+    round_rows,
+    start_squares,
+    vectorize_rows,
+)
 from tvm_mrcnn.schedules.lowering import Block, Loop, Lowering
 from tvm_mrcnn.targets import Target
 
@@ -34,6 +44,7 @@ class WinogradKnobs:
     prefetch: bool = True
     # True: the weights are stored as a direct kernel's are, and each call transforms them into scratch memory.
     compact: bool = False
+    int16: bool = False  # round the transformed patches and weights for 16-bit products
 
 
 class _Transform(NamedTuple):
@@ -51,39 +62,59 @@ def build(op: Conv, knobs: WinogradKnobs, target: Target) -> Kernel:
         raise ValueError(f"{knobs} cannot compute {op}")
     instruction = instruction_of(op, target)
     compact = replace(FLOAT32, weight=(instruction.dot if instruction else FLOAT32).weight) if knobs.compact else None
-    low = Lowering(ops.winograd(op, Tiling(knobs.rows, width, knobs.tiles, 1 if knobs.shared else 2), m, compact))
+    tiling = Tiling(knobs.rows, width, knobs.tiles, 1 if knobs.shared else 2)
+    pairs = int16_of(op, target) if knobs.int16 else None
+    if pairs:
+        tiling = replace(tiling, depth=rounding.stretch_of(op.stored_channels), dot=pairs.dot, lanes=target.lanes)
+    elif knobs.int16:
+        raise ValueError(f"{knobs} does not fit {op}")
+    low = Lowering(ops.winograd(op, tiling, m, compact))
     if compact:
-        _weight_transform(low.sch, target.lanes)
-    _schedule(low, op, knobs, target.lanes)
+        _weight_transform(low.sch, CHANNEL_MULTIPLE if pairs else target.lanes)
+    _schedule(low, op, knobs, tiling, target.lanes, pairs)
     return Kernel(
         low.kernel(),
-        f"winograd{m}_{op.channels}_{op.outputs}",
-        partial(ops.pack_compact, op, width, compact) if compact else partial(ops.pack, op, width, m),
+        f"winograd{m}_{op.channels}_{op.outputs}" + "_int16" * knobs.int16,
+        partial(ops.pack_compact, op, tiling, m, compact) if compact else partial(ops.pack, op, tiling, m),
         flops_per_row=2 * op.stored_channels * op.stored_outputs * ((m + 2) / m) ** 2,
         overwrites=1 if op.in_place else None,
     )
 
 
-def _schedule(low: Lowering, op: Conv, knobs: WinogradKnobs, lanes: int) -> None:
-    sch, stage, width = low.sch, low.sch.get_sblock, knobs.vectors * lanes
+def _schedule(
+    low: Lowering, op: Conv, knobs: WinogradKnobs, tiling: Tiling, lanes: int, pairs: Instruction | None
+) -> None:
+    sch, stage, width = low.sch, low.sch.get_sblock, tiling.panel
     product, block = stage("product"), sch.get_loops(stage("result"))[0]
+    left = "operands" if pairs else "spectrum"
     after = _output_transform(low, width, lanes)
     sch.compute_at(product, block, preserve_unit_loops=True)
-    sch.compute_at(stage("spectrum"), block, preserve_unit_loops=True)
-    before = _input_transform(low, lanes)
 
     *_, u, v, tile, row, panel, k, c = sch.get_loops(product)
     sch.reorder(u, v, panel, tile, c, row, k)
-    store = sch.cache_write(product, 0, "local")
-    sch.reverse_compute_at(store, tile, preserve_unit_loops=True)
-    vectorize_rows(sch, store, lanes, 2)
-    vectorize_rows(sch, product, lanes)
+    if pairs:
+        store, registers, part = product, stage("partial"), low.index(c)
+        vectorize_rows(sch, store, lanes)
+        sch.compute_at(registers, c, preserve_unit_loops=True)
+        sch.set_scope(registers, 0, "local")
+        *_, row, _, k, c = sch.get_loops(registers)
+        sch.reorder(c, row, k)
+    else:
+        store, registers, part = sch.cache_write(product, 0, "local"), product, i64(0)
+        sch.reverse_compute_at(store, tile, preserve_unit_loops=True)
+        vectorize_rows(sch, store, lanes, 2)
+    vectorize_rows(sch, registers, lanes)
+    before = _rounding_input_transform(low, block, tiling) if pairs else _input_transform(low, block, lanes)
     total, frequency = SumLoop(low, c, knobs.unroll), sch.fuse(u, v)
     for loop in (before.patches, frequency, after.patches) if knobs.shared else (block,):
         sch.parallel(loop)
-    for spectra in (stage("spectrum"), store):  # an odd number of lines apart, frequencies share no cache set
-        sch.storage_align(spectra, 0, 2, 2 * LINE, LINE)
-    sch.decompose_reduction(product, total.outer)
+    # An odd number of lines apart, frequencies share no cache set.
+    for spectra, line in ((stage(left), LINE * tiling.dot.width), (store, LINE)):
+        sch.storage_align(spectra, 0, 2, 2 * line, line)
+    sch.decompose_reduction(registers, total.outer)
+    if pairs:
+        start_squares(sch)
+        use(pairs, low, sch.get_loops(registers)[-1], block)
 
     tiles = low.compute.derived.get("block_tiles", i64(1))
     low.limit(tile, tiles)
@@ -92,14 +123,17 @@ def _schedule(low: Lowering, op: Conv, knobs: WinogradKnobs, lanes: int) -> None
     if not knobs.prefetch:
         return
     f, p, t, panels = low.index(frequency), low.index(panel), low.index(tile), op.stored_outputs // width
-    total.stream("weight", [0, f, p + 1, 0, 0], total.depth * width, t, tiles, ceil_div(knobs.tiles * 2, 3))
+    parts, channels = op.stored_channels // (tiling.depth or op.stored_channels), op.stored_channels
+    usual = ceil_div(knobs.tiles * 2, 3) * parts
+    total.stream("weight", [0, f, p + 1, 0, 0], channels * width, t * parts + part, tiles * parts, usual)
     _prefetch_pixels(low, before, after, knobs.patch)
     if knobs.shared:  # a shared block is larger than a core's own cache
         total.tile("product", [0, 0, f, t + 1, 0, p, 0], knobs.rows, width, op.stored_outputs)
-        total.stream("spectrum", [0, 0, f + 1, t, 0, 0], knobs.rows * total.depth, p, i64(panels), panels)
+        turns = panels * parts
+        total.stream(left, [0, 0, f + 1, t, 0, 0], knobs.rows * channels, p * parts + part, i64(turns), turns)
         for other in range(knobs.patch + 2):
             at = [0, low.index(before.row), other, 0, low.index(before.patches) + 1, before.channel]
-            prefetch(low, before.row, "spectrum", at, 1)
+            prefetch(low, before.row, left, at, 1)
             at = [0, other, low.index(after.column), 0, low.index(after.patches) + 1, 0, after.channel]
             prefetch(low, after.column, "product", at, 1)
 
@@ -120,11 +154,33 @@ def _weight_transform(sch: s_tir.Schedule, lanes: int) -> None:
     sch.storage_align(weight, 0, 1, 2 * LINE, LINE)
 
 
-def _input_transform(low: Lowering, lanes: int) -> _Transform:
+def _input_transform(low: Lowering, block: Loop, lanes: int) -> _Transform:
     sch, stage = low.sch, low.sch.get_sblock
+    sch.compute_at(stage("spectrum"), block, preserve_unit_loops=True)
     *_, u, v, tile, row, c = sch.get_loops(stage("spectrum"))
     vector, lane = sch.split(c, [None, lanes])
     sch.reorder(tile, row, vector, u, v, lane)
+    column = _transform_vector(sch, row, vector, v, lane)
+    return _Transform(sch.fuse(tile, row), low.index(vector) * lanes, column, u)
+
+
+def _rounding_input_transform(low: Lowering, block: Loop, tiling: Tiling) -> _Transform:
+    """A stretch of a patch is transformed whole, and then rounded a row of frequencies at a time."""
+    sch, stage = low.sch, low.sch.get_sblock
+    tile, row, part, _ = round_rows(sch, block, (2, 3, 4, 0, 1), tiling.depth)
+    sch.compute_at(stage("spectrum"), part, preserve_unit_loops=True)
+    sch.storage_align(stage("spectrum"), 0, 2, 2 * LINE, LINE)
+    *_, u, v, _, _, c = sch.get_loops(stage("spectrum"))
+    vector, lane = sch.split(c, [None, tiling.lanes])
+    sch.reorder(vector, u, v, lane)
+    column = _transform_vector(sch, row, vector, v, lane)
+    channel = low.index(part) * tiling.depth + low.index(vector) * tiling.lanes
+    return _Transform(sch.fuse(tile, row), channel, column, u)
+
+
+def _transform_vector(sch: s_tir.Schedule, row: Loop, vector: Loop, v: Loop, lane: Loop) -> Loop:
+    """The input transform of a vector of channels. Returns the loop over the patch's columns."""
+    stage = sch.get_sblock
     sch.unroll(v)
     sch.vectorize(lane)
     column = _down_columns(sch, stage("half_in"), vector, trailing=1)
@@ -134,8 +190,7 @@ def _input_transform(low: Lowering, lanes: int) -> _Transform:
     sch.unroll(i)
     sch.vectorize(lane)
     sch.compute_at(stage("origin"), row)
-    patches = sch.fuse(tile, row)
-    return _Transform(patches, low.index(vector) * lanes, column, u)
+    return column
 
 
 def _output_transform(low: Lowering, width: int, lanes: int) -> _Transform:

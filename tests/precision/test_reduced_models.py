@@ -116,7 +116,9 @@ def test_the_backbone_stays_float_from_its_start_while_the_artifact_is_small():
 )
 def test_bfloat16_starts_at_the_last_deformable_stage(deformable, kept):
     names = ["stem.weight", *(f"{layer}.offset.weight" for layer in deformable)]
-    plan = without_photos("bf16", ModelSpec(ModelConfig(), dict.fromkeys(names, np.zeros(1)), ()).detector.backbone)
+    plan = without_photos(
+        "bf16", ModelSpec(ModelConfig(), dict.fromkeys(names, np.zeros(1)), ()).detector.backbone.sections
+    )
     assert plan.float_parts == kept
     assert plan.storage(Layer("conv", section="stage2"), "relu", 16).dtype == ("float32" if kept else BFLOAT16)
     assert plan.storage(Layer("conv", section="stage3"), "relu", 16).dtype == BFLOAT16

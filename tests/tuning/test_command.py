@@ -116,6 +116,16 @@ def test_int8_kernels_are_tuned_without_photos(tiny_checkpoint, tmp_path, logged
     assert len(records) == 10 and not any(record["error"] for record in records)
 
 
+@pytest.mark.shared
+def test_int16_kernels_are_tuned(tmp_path, logged):
+    if "int16" not in reduction.precisions(targets.resolve("llvm")):
+        pytest.skip("this CPU cannot speed up int16")
+    operator = ["--op", "conv2d", "--shape", "1,64,20,20", "--set", "after_relu=true", "--precision", "int16"]
+    assert tune.main([*operator, "--trials", "4", "--tuning-logs", str(tmp_path)]) == 0
+    records = logged(tmp_path)
+    assert len(records) == 5 and all(record["knobs"]["int16"] and not record["error"] for record in records)
+
+
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [

@@ -36,19 +36,19 @@ def driver(tmp_path_factory):
 
 
 @pytest.mark.parametrize(
-    ("name", "dtype", "count"),
+    ("name", "precision", "count"),
     [
-        ("modulated_deform_conv2d", "float16", 1),
+        ("modulated_deform_conv2d", "fp16", 1),
         *(
-            pytest.param(name, dtype, 3, marks=pytest.mark.full)
+            pytest.param(name, precision, 3, marks=pytest.mark.full)
             for name in ("conv2d", "modulated_deform_conv2d", "roi_align", "deform_roi_pool")
-            for dtype in ("float32", "float16")
+            for precision in ("fp32", "fp16")
         ),
     ],
 )
-def test_sampled_candidates_agree_with_the_default(driver, tmp_path, name, dtype, count):
+def test_sampled_candidates_agree_with_the_default(driver, tmp_path, name, precision, count):
     target = targets.resolve("cuda:sm_75")
-    task = operator_task(name, "1,32,7,9", {"rois": 5} if "roi" in name else {}, target, dtype)
+    task = operator_task(name, "1,32,7,9", {"rois": 5} if "roi" in name else {}, target, precision)
     search, built = Search([task], {task: space_of(task.op, task.default, target)}, "random", seed=0), []
     with driver.twins(real=False):
         for index, knobs in enumerate([task.default, *search.propose(task, {}, {task.default}, 60)]):

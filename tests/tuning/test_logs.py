@@ -111,6 +111,19 @@ def test_a_record_from_before_a_knob_existed_still_serves(target, record):
     assert outcome(target, [record]) == (True, 1, [])
 
 
+def test_an_older_record_serves_until_the_default_uses_a_newer_knob(target):
+    op, rows = Conv(256, 256), 3400
+    default = {"type": "DirectKnobs", "rows": 4, "vectors": 1, "tiles": 8, "panels": 1, "depth": 0, "unroll": 4}
+    hardware, knobs = logs.hardware_name(target), default | {"tiles": 4}
+    record = logs.Measurement(hardware, "a CPU", 2, logs.encode_op(op), rows, knobs, default, 1e-3, 0.9, 20, True)
+    for rectified in (False, True):
+        dispatcher = Dispatcher(target, "fp32", [record])
+        assert (
+            dispatcher.kernel(dataclasses.replace(op, rectified=rectified), rows).name.endswith("sparse") == rectified
+        )
+        assert (dispatcher.tuned_kernels, dispatcher.notices) == (not rectified, [])
+
+
 @pytest.mark.parametrize(
     ("field", "change"),
     [

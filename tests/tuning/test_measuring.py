@@ -58,7 +58,7 @@ def test_a_wrong_answer_cannot_win(tmp_path, error):
 
 
 def test_the_clock_that_a_gpu_is_timed_by_works_on_the_cpu(tmp_path, target):
-    task = operator_task("roi_align", "1,16,6,6", {"rois": 3}, target, "float32")
+    task = operator_task("roi_align", "1,16,6,6", {"rois": 3}, target, "fp32")
     built, case = building._build(task.op, task.default, "llvm", tmp_path / "kernel"), task.cases()[0]
     device = Here(target.describe()).open()
     *inputs, output = (device.upload(samples.make(recipe, 0)) for recipe in [*case["inputs"], case["output"]])
@@ -81,7 +81,7 @@ def test_a_child_outlives_a_crash_and_a_hang():
 
 
 def test_a_kernel_that_crashes_or_is_wrong_costs_one_trial(target):
-    tasks = [operator_task("conv2d", "1,16,6,6", {"relu": relu}, target, "float32") for relu in (False, True)]
+    tasks = [operator_task("conv2d", "1,16,6,6", {"relu": relu}, target, "fp32") for relu in (False, True)]
     with workshop(target) as (builders, folder):
         requests = [(task.op, task.default) for task in tasks]
         default, wrong = map(builders.build(requests, 2).built.get, requests)

@@ -13,7 +13,7 @@ from tvm_mrcnn.tuning.tasks import model_tasks
 
 
 def test_the_search_finds_the_other_algorithm_and_its_knobs(target):
-    task = operator_task("conv2d", "1,64,40,40", {}, target, "float32")
+    task = operator_task("conv2d", "1,64,40,40", {}, target, "fp32")
     search = Search([task], {task: space_of(task.op, task.default, target)}, "xgboost", seed=0)
 
     def ratio(knobs):
@@ -33,7 +33,7 @@ def test_the_search_finds_the_other_algorithm_and_its_knobs(target):
 
 
 def test_trials_go_where_the_time_is(target):
-    tasks = [operator_task("conv2d", shape, {}, target, "float32") for shape in ("1,64,40,40", "1,16,8,8")]
+    tasks = [operator_task("conv2d", shape, {}, target, "fp32") for shape in ("1,64,40,40", "1,16,8,8")]
     times = [1e-3, 9e-3]  # against their arithmetic
     records = [
         record_of(t, t.default, target, "", 1, default_seconds=s, ratio=1.0) for t, s in zip(tasks, times, strict=True)

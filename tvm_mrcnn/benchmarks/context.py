@@ -1,6 +1,5 @@
-"""The conditions of a measurement: the machine, the artifact and the picture."""
+"""The conditions of a measurement: the machine, the artifact and the image."""
 
-import os
 from pathlib import Path
 from typing import Any
 
@@ -19,7 +18,7 @@ def needs_avx2_cap(manifest: Manifest, asked: bool) -> bool:
 
 def describe(plan: Plan, manifest: Manifest, image: Path, picture: np.ndarray) -> dict[str, Any]:
     return {
-        "cpu": cpu_name(),
+        "cpu": host.cpu_name(),
         "artifact": {
             "path": str(plan.artifact),
             "target": manifest.target["name"],
@@ -34,9 +33,3 @@ def describe(plan: Plan, manifest: Manifest, image: Path, picture: np.ndarray) -
         "runs": plan.runs,
         "peers_capped_to_avx2": plan.avx2,
     }
-
-
-def cpu_name() -> str:
-    lines = Path("/proc/cpuinfo").read_text(errors="replace").splitlines()
-    names = [line.partition(":")[2].strip() for line in lines if line.startswith(("model name", "Model"))]
-    return names[0] if names else os.uname().machine

@@ -175,7 +175,8 @@ def _kernel(op: Any, inputs: list[Tensor], sizes: tuple, output: Tensor, layer: 
     # By default the plain convolution would get Winograd's algorithm, which does less arithmetic.
     knobs = (direct_knobs if isinstance(op, Conv) else backend.default_knobs)(op, len(output), target)
     built = backend.build(op, knobs, target)
-    packed = [torch.tensor(np.ascontiguousarray(a)) for a in built.pack(*(t.numpy() for t in layer))] if layer else []
+    arrays = built.pack(*(tensor.numpy() for tensor in layer)) if built.pack else []
+    packed = [torch.tensor(np.ascontiguousarray(array)) for array in arrays]
     kernel = _kernels.loaded(_kernels.entry_of(built.func, device), device)
     return functools.partial(kernel, *inputs, *packed, *sizes, output)
 

@@ -72,7 +72,7 @@ def _operators(args: argparse.Namespace) -> int:
     from tvm_mrcnn.benchmarks import operators
 
     measured = operators.run(args.threads or host.default_threads(), args.runs, args.warmup, say)
-    results = {"cpu": context.cpu_name(), **measured}
+    results = {"cpu": host.cpu_name(), **measured}
     print(results["cpu"], operators.text(results), sep="\n")
     _save(results, args.json)
     return 0 if all(row["same_answers"] for row in results["operators"]) else 1

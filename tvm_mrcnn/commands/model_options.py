@@ -18,12 +18,12 @@ def add_model_options(parser: argparse.ArgumentParser) -> None:
         default="llvm",
         help="llvm (this CPU, the default), cuda, cuda:sm_87, a preset such as x86-64-v3, or a TVM target in JSON",
     )
-    add("--precision", default="fp32", choices=["fp32", "fp16", "bf16", "int8"], help="default: fp32")
+    add("--precision", default="fp32", choices=["fp32", "int16", "fp16", "bf16", "int8"], help="default: fp32")
     add(
         "--calibrate",
         type=Path,
         metavar="DIR",
-        help="photos to calibrate int8 on, and to compare int8 or bf16 with fp32",
+        help="photos to calibrate int8 on, and to compare int16, bf16 or int8 with fp32",
     )
     add("--min-size", type=int, metavar="N", help="the short side that pictures are resized to")
     add("--max-size", type=int, metavar="N", help="the most that the long side may then be")

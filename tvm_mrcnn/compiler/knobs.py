@@ -21,10 +21,27 @@ def space_of(op: object, default: Any, target: Target) -> Space:
     return space
 
 
-def knobs_of(record: Measurement, default: Any, space: Space) -> Any:
-    """Raises ValueError if a record is not about this default and this space."""
-    if _decoded(record.default, space) != default:
-        raise ValueError("the default that it was measured against has changed")
+class Superseded(ValueError):
+    """A record is from before its template gained the knobs that make today's default faster. That needs no notice."""
+
+
+def knobs_of(record: Measurement, default: Any, space: Space, comparable: bool = False) -> Any:
+    """Raises ValueError if a record is not about this default and this space.
+
+    A record from before a template gained knobs may have been measured against an older default. It still serves,
+    unless today's default uses those knobs, or the record's time must be `comparable` with new ones.
+    """
+    measured_against = _decoded(record.default, space)
+    if measured_against != default:
+        if all(field.name in record.default for field in dataclasses.fields(measured_against)):
+            raise ValueError("the default that it was measured against has changed")
+        gained = [field for field in dataclasses.fields(default) if field.name not in record.default]
+        if comparable or any(getattr(default, field.name) != field.default for field in gained):
+            raise Superseded("the default is faster now")
+    return _checked(record, space)
+
+
+def _checked(record: Measurement, space: Space) -> Any:
     knobs = _decoded(record.knobs, space)
     for field in dataclasses.fields(knobs):
         value = getattr(knobs, field.name)

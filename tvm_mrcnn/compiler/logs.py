@@ -62,7 +62,7 @@ def encode_op(op: Any) -> Encoded:
     def changed(value: Any) -> Any:
         if not dataclasses.is_dataclass(value):
             return value
-        fields = [field for field in dataclasses.fields(value) if getattr(value, field.name) != field.default]
+        fields = [f for f in dataclasses.fields(value) if f.compare and getattr(value, f.name) != f.default]
         return {field.name: changed(getattr(value, field.name)) for field in fields}
 
     return json.loads(json.dumps({"type": type(op).__name__, **changed(op)}))
@@ -156,8 +156,9 @@ def _parsed(line: bytes) -> Measurement:
 
 
 def winners(records: Iterable[Measurement]) -> list[Measurement]:
-    """The confirmed gains, the largest first."""
-    return sorted((record for record in records if record.confirmed and 0 < record.ratio < 1), key=lambda r: r.ratio)
+    """The confirmed gains, the largest first. Those from before a template gained knobs come after the rest."""
+    gains = (record for record in records if record.confirmed and 0 < record.ratio < 1)
+    return sorted(gains, key=lambda record: (-len(record.default), record.ratio))
 
 
 class Writer:

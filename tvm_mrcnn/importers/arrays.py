@@ -9,6 +9,7 @@ from tvm_mrcnn.config import ModelConfig
 from tvm_mrcnn.errors import CheckpointError
 from tvm_mrcnn.graph.builder import Graph, Kernels, Program, tensor_type
 from tvm_mrcnn.graph.layers import Layers
+from tvm_mrcnn.graph.precision import Precision
 from tvm_mrcnn.importers import lowering
 from tvm_mrcnn.importers.lowering.elementwise import DTYPES
 from tvm_mrcnn.importers.lowering.emitter import Emitter
@@ -34,7 +35,7 @@ class ArrayGraph:
         self.source: Mapping[str, Any] = {"family": "PyTorch", "weights": None}  # for the manifest
         self._usual, self._ranges = dict(usual or {}), dict(ranges or {})
 
-    def program(self, backend: Kernels) -> Program:
+    def program(self, backend: Kernels, precision: Precision | None = None) -> Program:
         graph, inputs = Graph(backend), self._network.inputs
         variables: dict[str, Any] = {}
         for each in inputs:
@@ -49,7 +50,7 @@ class ArrayGraph:
         ]
         with graph.function():
             graph.stage = "graph"
-            low = Emitter(Layers(graph, ModelConfig(), {}), list(variables.values()), usual_must_fit=False)
+            low = Emitter(Layers(graph, ModelConfig(), {}, precision), list(variables.values()), usual_must_fit=False)
             values = [from_array(parameters[n], shapes[n], each.dtype) for n, each in enumerate(inputs)]
             results = lowering.lower(low, self._network, values)
             graph.finish(parameters, {f"output{n}": low.array(result) for n, result in enumerate(results)})

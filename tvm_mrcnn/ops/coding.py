@@ -72,6 +72,11 @@ def quantised(weight: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     return np.rint(weight / steps[:, None, None, None]).astype(np.int8), steps
 
 
+def values_of(stored: np.ndarray) -> np.ndarray:
+    """`widened`, for an array."""
+    return (stored.astype(np.uint32) << 16).view(np.float32) if stored.dtype == BFLOAT16 else stored.astype(np.float32)
+
+
 def widened(value: Expr) -> Expr:
     """A stored value as float32."""
     if dtype_of(value) == BFLOAT16:

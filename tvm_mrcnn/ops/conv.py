@@ -3,12 +3,13 @@
 import functools
 import operator
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal
 
 import numpy as np
 from tvm import te, tirx
 
+from tvm_mrcnn.ops import rounding
 from tvm_mrcnn.ops.activations import FURTHER
 from tvm_mrcnn.ops.coding import FLOAT32, Coding, Dot, narrowed, widened
 from tvm_mrcnn.ops.compute import (
@@ -49,6 +50,9 @@ class Conv:
     dtype: str = "float32"  # of the maps and weights. Sums, bias and offsets are float32 at every precision
     float32_output: bool = False  # for what box arithmetic and sampling positions read
     coding: Coding | None = None  # given where maps are in 8 bits or bfloat16; `dtype` is then the input's alone
+    int16: bool = False  # products may be in 16-bit integers, as `rounding` describes, where those are faster
+    # The input comes from a ReLU. That guides the default knobs, but any kernel serves any input.
+    rectified: bool = field(default=False, compare=False)
 
     @property
     def output_dtype(self) -> str:
@@ -94,6 +98,7 @@ class Tiling:
     block_multiple: int = 1  # the block count is rounded up to this, so that threads get equal shares
     depth: int = 0  # if given, the stage `partial` sums so many channels of one tap, and `product` adds those up
     dot: Dot = FLOAT32  # for an operator with a coding: how products are summed. The sum steps by its width
+    lanes: int = 0  # given where the inputs are rounded to int16, by `depth` channels: the width of a vector
 
     def blocks(self, derived: DerivedSizes, rows: Expr) -> tuple[Expr, Expr]:
         """The number of blocks that cover `rows`, and how many tiles of each are in use.
@@ -109,7 +114,10 @@ class Tiling:
 
 
 def conv(op: Conv, tiling: Tiling) -> Compute:
-    """Stages, all indexed (block, tile, row, ...): `origin`, `columns`, `product`, `coarse` and `result`."""
+    """Stages, all indexed (block, tile, row, ...): `origin`, `columns`, `product`, `coarse` and `result`.
+
+    With int16 products, the stages of `rounding.rounded` follow `columns`.
+    """
     derived = DerivedSizes()
     sizes = images, height, width = size("images"), size("height"), size("width")
     if op.fixed_size:
@@ -140,14 +148,17 @@ def conv(op: Conv, tiling: Tiling) -> Compute:
     else:
         columns = _columns(x, op, (height, width), grid, pixel, position)
 
-    dot, epilogue = tiling.dot, Epilogue(op)
-    if op.coding and dot.operand != op.dtype:
-        stored = columns
+    dot, epilogue, stored, lengths = tiling.dot, Epilogue(op, scaled=bool(tiling.lanes)), columns, None
+    if tiling.lanes:
+        columns, lengths = rounding.rounded(
+            lambda *at: widened(stored[at]), stored.shape[:-1], depth, tiling.depth, tiling.lanes
+        )
+    elif op.coding and dot.operand != op.dtype:
         columns = te.compute(
             stored.shape, lambda b, t, r, y, x, c: dot.operand_of(stored[b, t, r, y, x, c]), "operands"
         )
     shape = (panels, *op.window.kernel, depth // dot.width, panel * dot.width)
-    weight = te.placeholder(shape, dot.weight if op.coding else op.dtype, "weight")
+    weight = te.placeholder(shape, dot.weight if op.coding or tiling.lanes else op.dtype, "weight")
     ky, kx = te.reduce_axis((0, op.window.kernel[0]), "ky"), te.reduce_axis((0, op.window.kernel[1]), "kx")
     c = te.reduce_axis((0, (tiling.depth or depth) // dot.width), "c")
 
@@ -166,9 +177,12 @@ def conv(op: Conv, tiling: Tiling) -> Compute:
             lambda y, x, n, b, t, r, p, k: te.sum(term(b, t, r, p, k, y, x, n * (tiling.depth // dot.width) + c), c),
             "partial",
         )
-        product = te.compute(
-            shape, lambda b, t, r, p, k: te.sum(partial[ky, kx, part, b, t, r, p, k], [ky, kx, part]), "product"
-        )
+
+        def whole(b: Expr, t: Expr, r: Expr, p: Expr, k: Expr) -> Expr:
+            value = partial[ky, kx, part, b, t, r, p, k]
+            return te.sum(value if lengths is None else f32(value) * lengths[b, t, r, ky, kx, part], [ky, kx, part])
+
+        product = te.compute(shape, whole, "product")
     else:
         product = te.compute(
             shape, lambda b, t, r, p, k: te.sum(term(b, t, r, p, k, ky, kx, c), [ky, kx, c]), "product"
@@ -188,21 +202,22 @@ def conv(op: Conv, tiling: Tiling) -> Compute:
 
 
 class Epilogue:
-    """From a finished sum to the value that is stored."""
+    """From a finished sum to the value that is stored. Sums are `scaled` by a step per output, as with a coding."""
 
-    def __init__(self, op: Conv) -> None:
-        self._op, outputs = op, op.stored_outputs
+    def __init__(self, op: Conv, scaled: bool = False) -> None:
+        self._op, self._scaled, outputs = op, scaled or op.coding is not None, op.stored_outputs
         self._residual = matrix("residual", outputs, op.residual_dtype)
         self._factor, self._step, self._bias = (te.placeholder((outputs,), name=n) for n in ("factor", "step", "bias"))
 
-    def inputs(self, weight: te.Tensor) -> list[te.Tensor]:
+    def inputs(self, *weights: te.Tensor) -> list[te.Tensor]:
         """The kernel's inputs after the map and its offsets."""
         coded, adds = self._op.coding is not None, self._op.residual != "none"
-        return [*[self._residual] * adds, *[self._factor] * (adds and coded), weight, *[self._step] * coded, self._bias]
+        residual = [*[self._residual] * adds, *[self._factor] * (adds and coded)]
+        return [*residual, *weights, *[self._step] * self._scaled, self._bias]
 
     def __call__(self, total: Expr, residual_row: Expr, channel: Expr) -> Expr:
         op = self._op
-        value = (f32(total) * self._step[channel] if op.coding else total) + self._bias[channel]
+        value = (f32(total) * self._step[channel] if self._scaled else total) + self._bias[channel]
         if op.residual != "none":
             residual = widened(self._residual[residual_row, channel])
             value = residual * self._factor[channel] + value if op.coding else value + residual
@@ -288,12 +303,22 @@ def pack_weight(op: Conv, panel: int, weight: np.ndarray) -> np.ndarray:
 
 def pack(op: Conv, tiling: Tiling, weight: np.ndarray, bias: np.ndarray) -> list[np.ndarray]:
     """A layer's weight and bias as the last inputs of `conv`."""
+    if tiling.lanes:
+        return _pack_int16(op, tiling, weight, bias)
     if op.coding is None:
         return [pack_weight(op, tiling.panel, weight), pack_bias(op, bias)]
     weight, steps, bias = tiling.dot.encode(weight, bias, op.dtype)
     packed = pack_weight(op, tiling.panel, weight)
     words = packed.reshape(*packed.shape[:3], -1, tiling.dot.width, tiling.panel).swapaxes(-1, -2)
     return [words.reshape(*words.shape[:4], -1), pack_bias(op, steps), pack_bias(op, bias)]
+
+
+def _pack_int16(op: Conv, tiling: Tiling, weight: np.ndarray, bias: np.ndarray) -> list[np.ndarray]:
+    columns = np.zeros((op.stored_outputs, *op.window.kernel, op.stored_channels), np.float32)
+    columns[: op.outputs, ..., : op.channels] = weight.transpose(0, 2, 3, 1)
+    codes, steps = rounding.weight_codes(columns.reshape(len(columns), -1), tiling.depth)
+    pairs = codes.view(np.int32).reshape(-1, tiling.panel, *op.window.kernel, op.stored_channels // 2)
+    return [np.ascontiguousarray(np.moveaxis(pairs, 1, -1)).view(np.int16), steps, pack_bias(op, bias)]
 
 
 def pack_bias(op: Conv, bias: np.ndarray) -> np.ndarray:

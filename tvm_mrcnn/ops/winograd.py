@@ -4,13 +4,15 @@ A patch of (m + 2)^2 inputs gives m^2 outputs with (m + 2)^2 multiplications per
 """
 
 import functools
+import operator
 from collections.abc import Callable, Sequence
 
 import numpy as np
 from numpy.polynomial import polynomial
 from tvm import te, tirx
 
-from tvm_mrcnn.ops.coding import Dot, widened
+from tvm_mrcnn.ops import rounding
+from tvm_mrcnn.ops.coding import Dot, values_of, widened
 from tvm_mrcnn.ops.compute import Compute, DerivedSizes, Expr, ceil_div, f32, i64, matrix, pick, placed, size, unravel
 from tvm_mrcnn.ops.conv import Conv, Epilogue, Tiling, pack_bias
 from tvm_mrcnn.ops.window import Window
@@ -51,6 +53,7 @@ def winograd(op: Conv, tiling: Tiling, m: int, compact: Dot | None = None) -> Co
     Stages: `origin` and `patch` gather the input, `half_in` and `spectrum` transform it, `product` multiplies each
     frequency (u, v) by its own matrix, and `half_out` and `result` transform back. `target` is where results go.
     With `compact`, the weights come untransformed and in that type, and `half_weight` and `weight` transform them.
+    With int16 products, the stages of `rounding.rounded` follow `spectrum`, and `partial` sums a stretch of it.
     """
     derived = DerivedSizes()
     sizes = images, height, width = size("images"), size("height"), size("width")
@@ -72,11 +75,16 @@ def winograd(op: Conv, tiling: Tiling, m: int, compact: Dot | None = None) -> Co
         return tirx.Select(exists, (image * height + y) * width + x, i64(-1))
 
     x, epilogue = matrix("x", channels, op.dtype), Epilogue(op)
+    panels, dot = outputs // panel, tiling.dot
+    words = (panels, channels // dot.width, panel * dot.width)
+    # With int16 products, each frequency of each output has a step, and a scale if it is rounded here.
+    steps = te.placeholder((n, n, outputs), name="steps") if tiling.lanes else None
+    scales = te.placeholder((n, n, panels, words[2]), name="scales") if tiling.lanes and compact else None
     if compact:
-        given = te.placeholder((outputs // panel, channels, 3, 3, panel), compact.weight, name="taps")
-        weight = _transformed(given, m)
+        given = te.placeholder((*words[:2], 3, 3, words[2]), compact.weight, name="taps")
+        weight = _transformed(given, m, scales)
     else:
-        weight = given = te.placeholder((n, n, outputs // panel, channels, panel), name="weight")
+        weight = given = te.placeholder((n, n, *words), dot.weight, name="weight")
 
     origin = te.compute((*grid, n, n), lambda b, t, r, i, j: row_of((b, t, r), i - 1, j - 1), "origin")
     patch = te.compute(
@@ -96,12 +104,7 @@ def winograd(op: Conv, tiling: Tiling, m: int, compact: Dot | None = None) -> Co
         lambda b, u, v, t, r, c: pick(v, _paired_rows(to_spectrum, lambda j: half_in[b, t, r, u, j, c])),
         "spectrum",
     )
-    c = te.reduce_axis((0, channels), "c")
-    product = te.compute(
-        (blocks, n, n, tiling.tiles, tiling.rows, outputs // panel, panel),
-        lambda b, u, v, t, r, p, k: te.sum(spectrum[b, u, v, t, r, c] * weight[u, v, p, c, k], axis=c),
-        "product",
-    )
+    product = _product(spectrum, weight, steps, tiling)
     half_out = te.compute(
         (*grid, m, n, outputs // panel, panel),
         lambda b, t, r, i, v, p, k: pick(i, _paired_columns(from_spectrum, lambda u: product[b, u, v, t, r, p, k])),
@@ -115,10 +118,40 @@ def winograd(op: Conv, tiling: Tiling, m: int, compact: Dot | None = None) -> Co
         return placed(epilogue(total, tirx.max(row, 0), channel), row >= 0, row, channel)
 
     result = te.compute((*grid, m, m, outputs // panel, panel), finish, "result")
-    return Compute([x, *epilogue.inputs(given)], sizes, result, (images * height * width, outputs), derived)
+    weights = [tensor for tensor in (given, scales, steps) if tensor is not None]
+    return Compute([x, *epilogue.inputs(*weights)], sizes, result, (images * height * width, outputs), derived)
 
 
-def _transformed(taps: te.Tensor, m: int) -> te.Tensor:
+def _product(spectrum: te.Tensor, weight: te.Tensor, steps: te.Tensor | None, tiling: Tiling) -> te.Tensor:
+    *rows, channels = spectrum.shape
+    shape = (*rows, weight.shape[2], tiling.panel)
+    if steps is None:
+        c = te.reduce_axis((0, channels), "c")
+        return te.compute(
+            shape, lambda b, u, v, t, r, p, k: te.sum(spectrum[b, u, v, t, r, c] * weight[u, v, p, c, k], c), "product"
+        )
+    dot, parts, words = tiling.dot, int(channels) // tiling.depth, tiling.depth // tiling.dot.width
+    codes, lengths = rounding.rounded(lambda *at: spectrum[at], rows, int(channels), tiling.depth, tiling.lanes)
+    c, part = te.reduce_axis((0, words), "c"), te.reduce_axis((0, parts), "part")
+
+    def stretch(n: Expr, b: Expr, u: Expr, v: Expr, t: Expr, r: Expr, p: Expr, k: Expr) -> Expr:
+        word = n * words + c
+        terms = [
+            dot.factor(codes[b, u, v, t, r, word * dot.width + j])
+            * dot.factor(weight[u, v, p, word, k * dot.width + j])
+            for j in range(dot.width)
+        ]
+        return te.sum(functools.reduce(operator.add, terms), c)
+
+    def whole(b: Expr, u: Expr, v: Expr, t: Expr, r: Expr, p: Expr, k: Expr) -> Expr:
+        scaled = f32(partial[part, b, u, v, t, r, p, k]) * steps[u, v, p * tiling.panel + k]
+        return te.sum(scaled * lengths[b, u, v, t, r, part], part)
+
+    partial = te.compute((parts, *shape), stretch, "partial")
+    return te.compute(shape, whole, "product")
+
+
+def _transformed(taps: te.Tensor, m: int, scales: te.Tensor | None) -> te.Tensor:
     (panels, channels, _, _, panel), kernel = taps.shape, transforms(m)[1]
 
     def down(u: Expr, p: Expr, c: Expr, j: Expr, k: Expr) -> Expr:
@@ -127,12 +160,12 @@ def _transformed(taps: te.Tensor, m: int) -> te.Tensor:
         )
         return top + middle + bottom
 
+    def along(u: Expr, v: Expr, p: Expr, c: Expr, k: Expr) -> Expr:
+        value = pick(v, _paired_rows(kernel, lambda j: half[u, p, c, j, k]))
+        return value if scales is None else rounding.nearest_code(value * scales[u, v, p, k])
+
     half = te.compute((m + 2, panels, channels, 3, panel), down, "half_weight")
-    return te.compute(
-        (m + 2, m + 2, panels, channels, panel),
-        lambda u, v, p, c, k: pick(v, _paired_rows(kernel, lambda j: half[u, p, c, j, k])),
-        "weight",
-    )
+    return te.compute((m + 2, m + 2, panels, channels, panel), along, "weight")
 
 
 def _dot(coefficients: Sequence[float], terms: Sequence[Expr]) -> Expr | None:
@@ -171,21 +204,44 @@ def _paired_columns(transform: np.ndarray, element: Callable[[int], Expr]) -> li
     return sums
 
 
-def pack(op: Conv, panel: int, m: int, weight: np.ndarray, bias: np.ndarray) -> list[np.ndarray]:
-    """A layer's weight, transformed, and its bias, as the last inputs of `winograd`. They are always float32."""
-    kernel = transforms(m)[1]
-    padded = np.zeros((op.stored_outputs, op.stored_channels, 9))
-    padded[: op.outputs, : op.channels] = weight.reshape(op.outputs, op.channels, 9)
-    taps = padded.reshape(-1, panel, op.stored_channels, 9).transpose(3, 0, 2, 1)
-    spectrum = np.kron(kernel, kernel) @ taps.reshape(9, -1)
-    steps = [pack_bias(op, np.ones(op.outputs))] if op.coding else []
-    return [spectrum.astype(np.float32).reshape(m + 2, m + 2, *taps.shape[1:]), *steps, pack_bias(op, bias)]
+def pack(op: Conv, tiling: Tiling, m: int, weight: np.ndarray, bias: np.ndarray) -> list[np.ndarray]:
+    """A layer's weight, transformed, and its bias, as the last inputs of `winograd`."""
+    spectrum = _spectrum(_padded(op, weight), m)
+    rest = [*[pack_bias(op, np.ones(op.outputs))] * (op.coding is not None), pack_bias(op, bias)]
+    if not tiling.lanes:
+        return [_in_panels(spectrum.astype(np.float32), tiling), *rest]
+    codes, steps = rounding.weight_codes(spectrum, tiling.depth)
+    return [_in_panels(codes, tiling), steps, *rest]
 
 
-def pack_compact(op: Conv, panel: int, compact: Dot, weight: np.ndarray, bias: np.ndarray) -> list[np.ndarray]:
+def pack_compact(
+    op: Conv, tiling: Tiling, m: int, compact: Dot, weight: np.ndarray, bias: np.ndarray
+) -> list[np.ndarray]:
     """The same inputs where `winograd` transforms the weights itself."""
     codes, steps, bias = compact.encode(weight, bias, op.dtype)
-    padded = np.zeros((op.stored_outputs, op.stored_channels, 3, 3), compact.weight)
-    padded[: op.outputs, : op.channels] = codes
-    taps = np.ascontiguousarray(padded.reshape(-1, panel, op.stored_channels, 3, 3).transpose(0, 2, 3, 4, 1))
-    return [taps, *[pack_bias(op, steps)] * (op.coding is not None), pack_bias(op, bias)]
+    padded = _padded(op, codes)
+    taps = np.ascontiguousarray(_in_panels(padded, tiling).transpose(2, 3, 0, 1, 4))
+    rest = [*[pack_bias(op, steps)] * (op.coding is not None), pack_bias(op, bias)]
+    if not tiling.lanes:
+        return [taps, *rest]
+    scales, steps = rounding.weight_scales(_spectrum(values_of(padded), m), tiling.depth)
+    return [taps, np.repeat(scales, tiling.dot.width, -1).reshape(m + 2, m + 2, len(taps), -1), steps, *rest]
+
+
+def _padded(op: Conv, weight: np.ndarray) -> np.ndarray:
+    """(3, 3, stored outputs, stored channels)"""
+    padded = np.zeros((3, 3, op.stored_outputs, op.stored_channels), weight.dtype)
+    padded[..., : op.outputs, : op.channels] = weight.transpose(2, 3, 0, 1)
+    return padded
+
+
+def _spectrum(taps: np.ndarray, m: int) -> np.ndarray:
+    kernel = transforms(m)[1]
+    return (np.kron(kernel, kernel) @ taps.reshape(9, -1)).reshape(m + 2, m + 2, *taps.shape[2:])
+
+
+def _in_panels(matrices: np.ndarray, tiling: Tiling) -> np.ndarray:
+    """Matrices of outputs by channels, as panel by word of channels by the panel's words side by side."""
+    *outer, outputs, channels = matrices.shape
+    words = matrices.reshape(*outer, outputs // tiling.panel, tiling.panel, -1, tiling.dot.width).swapaxes(-2, -3)
+    return np.ascontiguousarray(words).reshape(*outer, outputs // tiling.panel, channels // tiling.dot.width, -1)

@@ -1,16 +1,16 @@
 """The one policy for reduced precision: from a layer's role to the type of its output and of its products."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 import numpy as np
 
-from tvm_mrcnn.graph.precision import FLOAT, Storage, Weights
+from tvm_mrcnn.graph.precision import FLOAT, IN_FLOAT32, Storage, Weights
 from tvm_mrcnn.ops.coding import BFLOAT16, LARGEST_CODE, Coding, quantised
 from tvm_mrcnn.ops.conv import Conv
 from tvm_mrcnn.spec.layer import Layer, Role
-from tvm_mrcnn.spec.parts import Backbone
+from tvm_mrcnn.spec.parts import Section
 
 # RoI pooling mixes the pyramid's levels, and the RPN's weights serve them all, so they share their statistics.
 LEVELS = "the pyramid's levels"
@@ -48,7 +48,10 @@ class Reduced:
         self, layer: Layer, op: Conv, weights: Weights, source: Storage, added: Storage, result: Storage
     ) -> tuple[Conv, Weights]:
         weight, bias, sensitive = self.folded(layer.name, *weights, source, result, layer.role is Role.PREDICTOR)
-        return replace(op, dtype=source.dtype, coding=Coding(result.dtype, added.dtype, sensitive)), (weight, bias)
+        # What is too sensitive for 8 bits, or for bfloat16, still bears int16 products.
+        int16 = (sensitive or source.is_float) and layer.role not in IN_FLOAT32
+        op = replace(op, dtype=source.dtype, coding=Coding(result.dtype, added.dtype, sensitive), int16=int16)
+        return op, (weight, bias)
 
     def _narrow(self, layer: str, activation: str, channels: int) -> Storage:
         if self.statistics is None:
@@ -103,14 +106,24 @@ class Uncalibrated(Reduced):
         return Storage(_code_type(activation))
 
 
-def without_photos(precision: str, backbone: Backbone) -> Reduced | None:
-    """All that bf16 needs, and what gives a model the kernels of int8."""
-    if precision != "bf16":
-        return Uncalibrated() if precision == "int8" else None
+class Int16(Reduced):
+    """Maps in float32, and products in 16-bit integers but in `float_parts` and where float32 is asked for."""
+
+    def storage(self, layer: Layer, activation: str, channels: int) -> Storage:
+        return FLOAT
+
+    def convolution(
+        self, layer: Layer, op: Conv, weights: Weights, source: Storage, added: Storage, result: Storage
+    ) -> tuple[Conv, Weights]:
+        return replace(op, int16=layer.role not in IN_FLOAT32 and layer.section not in self.float_parts), weights
+
+
+def without_photos(precision: str, sections: Sequence[Section]) -> Reduced | None:
+    """All that int16 and bf16 need, and what gives a model the kernels of int8. `sections` are the backbone's."""
     # Noise moves a deformable layer's sampling positions, which makes more noise. So it may only start late.
-    sections = backbone.sections
     last = max((i for i, section in enumerate(sections) if any(layer.offsets for layer in section.layers)), default=0)
-    return Reduced(float_parts=tuple(section.name for section in sections[:last]))
+    early = tuple(section.name for section in sections[:last])
+    return {"int16": Int16(), "bf16": Reduced(float_parts=early), "int8": Uncalibrated()}.get(precision)
 
 
 def _code_type(activation: str) -> str:

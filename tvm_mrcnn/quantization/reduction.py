@@ -1,4 +1,4 @@
-"""Building at int8 or bf16: a float32 build for this machine comes first, to calibrate on and to compare with."""
+"""Building at a reduced precision. With photos, a float32 build for this machine comes first, as the yardstick."""
 
 import dataclasses
 import shutil
@@ -17,7 +17,7 @@ from tvm_mrcnn.runtime import Detections, Module
 from tvm_mrcnn.schedules.llvm.dot import instruction_for
 from tvm_mrcnn.spec import ModelSpec
 
-_DTYPES = {"bf16": BFLOAT16, "int8": "uint8"}
+_DTYPES = {"int16": "int16", "bf16": BFLOAT16, "int8": "uint8"}
 Build = Callable[[targets.Target, str, Path, Reduced | None], Manifest]
 
 
@@ -39,7 +39,18 @@ def check_calibration(precision: str, folder: Path | None) -> None:
     if precision == "int8" and folder is None:
         raise InputError("--precision int8 needs --calibrate DIR: a folder of photos like those the model will see.")
     if precision not in _DTYPES and folder is not None:
-        raise InputError(f"--calibrate serves --precision int8 and bf16, not {precision}. Leave it out.")
+        raise InputError(f"--calibrate serves --precision int16, bf16 and int8, not {precision}. Leave it out.")
+
+
+def plan_for_arrays(precision: str, folder: Path | None) -> Reduced | None:
+    """A graph of arrays has no photos, and its results are float32."""
+    if precision not in ("fp32", "int16"):
+        raise InputError(
+            f"A graph of arrays cannot be compiled at {precision}. Use --precision fp32, or int16 on a CPU."
+        )
+    if folder is not None:
+        raise InputError("--calibrate takes photos, and so serves only detectors. Leave it out.")
+    return without_photos(precision, ())
 
 
 class Reduction:
@@ -50,7 +61,7 @@ class Reduction:
         self._precision, self._notice, self._spec = precision, notice, spec
         self._photos = None if folder is None else calibration.find_photos(folder, len(spec.config.pixel_mean), notice)
         self._expected: list[Detections] = []
-        self.plan = without_photos(precision, spec.detector.backbone)  # at int8, `calibrate` replaces it
+        self.plan = without_photos(precision, spec.detector.backbone.sections)  # at int8, `calibrate` replaces it
 
     def calibrate(self, build: Build, beside: Path, progress: Callable[[str], None]) -> None:
         if self.plan and self.plan.float_parts:

@@ -4,7 +4,7 @@ import statistics
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-from tvm_mrcnn.compiler.knobs import knobs_of, space_of
+from tvm_mrcnn.compiler.knobs import Superseded, knobs_of, space_of
 from tvm_mrcnn.compiler.logs import Measurement, Notice
 from tvm_mrcnn.targets import Target
 from tvm_mrcnn.tuning.tasks import Task
@@ -59,7 +59,9 @@ class History:
         for record in records:
             if known := by_key.get(record.key):
                 try:
-                    self.add(known, knobs_of(record, known.task.default, known.space), record)
+                    self.add(known, knobs_of(record, known.task.default, known.space, comparable=True), record)
+                except Superseded:
+                    continue
                 except ValueError as error:
                     misfits.append(str(error))
         if misfits:

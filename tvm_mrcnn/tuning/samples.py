@@ -5,8 +5,9 @@ from typing import Any
 
 import numpy as np
 
-Recipe = dict[str, Any]  # shape, dtype, fill ("normal" or "boxes"), and for boxes the images, height and width
+Recipe = dict[str, Any]  # shape, dtype, fill ("normal", "rectified" or "boxes"); for boxes, images, height and width
 _PERIOD = 100_003  # a prime, so that no two rows of a map are alike for long
+_QUIET_SHARE = 0.35  # of the channels after a ReLU, which are zero in all the rows of a register tile
 
 
 def make(recipe: Recipe, seed: int) -> np.ndarray:
@@ -14,7 +15,11 @@ def make(recipe: Recipe, seed: int) -> np.ndarray:
     if recipe["fill"] == "boxes":
         return _boxes(rng, shape[0], recipe["images"], recipe["height"], recipe["width"])
     values = rng.standard_normal(min(math.prod(shape), _PERIOD))
-    return np.resize(_stored(values, recipe["dtype"]), shape)
+    if recipe["fill"] == "normal":
+        return np.resize(_stored(values, recipe["dtype"]), shape)
+    return np.resize(_stored(np.maximum(values + 0.5, 0), recipe["dtype"]), shape) * (
+        rng.random(shape[-1]) > _QUIET_SHARE
+    )
 
 
 def _stored(values: np.ndarray, dtype: str) -> np.ndarray:

@@ -4,6 +4,7 @@ import math
 from collections.abc import Mapping
 from typing import Any
 
+from tvm_mrcnn.compiler.dispatch import Dispatcher
 from tvm_mrcnn.errors import InputError, nearest_names
 from tvm_mrcnn.ops.conv import Conv
 from tvm_mrcnn.ops.deform_sampling import Deformation
@@ -12,7 +13,8 @@ from tvm_mrcnn.ops.window import Window
 from tvm_mrcnn.targets import Target
 from tvm_mrcnn.tuning.tasks import Task, single_task
 
-_CONV = {"outputs": 0, "kernel": 3, "stride": 1, "groups": 1, "relu": False}  # 0 outputs: as many as channels
+# 0 outputs: as many as channels
+_CONV = {"outputs": 0, "kernel": 3, "stride": 1, "groups": 1, "relu": False, "after_relu": False}
 _POOL = {"rois": 1000, "size": 7, "scale": 0.25, "sampling_ratio": 0, "aligned": True}
 _SETTINGS: dict[str, dict[str, Any]] = {
     "conv2d": _CONV,
@@ -22,14 +24,14 @@ _SETTINGS: dict[str, dict[str, Any]] = {
 }
 
 
-def operator_task(name: str, shape: str | None, given: Mapping[str, Any], target: Target, dtype: str) -> Task:
+def operator_task(name: str, shape: str | None, given: Mapping[str, Any], target: Target, precision: str) -> Task:
     if name not in _SETTINGS:
         raise InputError(f"There is no operator {name!r}. {nearest_names(name, _SETTINGS)}")
     parts = (shape or "").split(",")
     if len(parts) != 4 or not all(part.strip().isdecimal() and int(part) > 0 for part in parts):
         raise InputError("--op needs the input's --shape N,C,H,W, such as 1,256,50,68.")
     images, channels, height, width = map(int, parts)
-    chosen = _checked(name, given)
+    chosen, dtype = _checked(name, given), Dispatcher(target, precision).dtype
     if "rois" in chosen:
         bins, ratio = (chosen["size"],) * 2, chosen["sampling_ratio"]
         scales, gamma = (float(chosen["scale"]),), chosen.get("gamma")
@@ -46,6 +48,8 @@ def operator_task(name: str, shape: str | None, given: Mapping[str, Any], target
         "relu" if chosen["relu"] else "none",
         deformation=Deformation(chosen["deform_groups"]) if "deform_groups" in chosen else None,
         dtype=dtype,
+        int16=precision == "int16",
+        rectified=chosen["after_relu"],
     )
     return single_task(name, conv, (images, height, width), target)
 

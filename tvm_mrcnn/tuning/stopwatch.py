@@ -97,7 +97,8 @@ class _Course:
         self.default_seconds = self.seconds(default)
 
     def agrees(self, candidate: _Loaded) -> bool:
-        return all(map(_agree, self._answers(candidate), self._expected))
+        tolerances = (case.get("tolerance", 0) for case in self._cases)
+        return all(map(_agree, self._answers(candidate), self._expected, tolerances))
 
     def screen(self, candidate: _Loaded) -> list[tuple[float, float]]:
         pairs = []
@@ -159,8 +160,10 @@ def _read_array(path: Path) -> np.ndarray:
     return np.load(io.BytesIO(lzma.decompress(path.read_bytes())))
 
 
-def _agree(found: np.ndarray, expected: np.ndarray) -> bool:
-    tolerance, found, expected = _TOLERANCES[expected.dtype.name], samples.numbers(found), samples.numbers(expected)
+def _agree(found: np.ndarray, expected: np.ndarray, tolerance: float) -> bool:
+    """Within a share of the largest value: `tolerance`, or that of the type if it is more."""
+    tolerance = max(tolerance, _TOLERANCES[expected.dtype.name])
+    found, expected = samples.numbers(found), samples.numbers(expected)
     largest = max(float(expected.max()), -float(expected.min()))
     difference = np.subtract(found, expected, out=found)
     limit = tolerance * largest

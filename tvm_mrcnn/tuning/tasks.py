@@ -28,6 +28,7 @@ from tvm_mrcnn.tuning.stopwatch import Case
 # A convolution's images, height and width. A pooling's RoIs and images, then each level's height and width.
 Sizes = tuple[int, ...]
 _QUICK_ROWS = 12_000
+_INT16_TOLERANCE = 1e-2  # of the largest output: two ways to round Winograd's patches differ by some 2e-3
 
 
 @dataclass(frozen=True)
@@ -79,9 +80,9 @@ def model_tasks(spec: ModelSpec | ArrayGraph, target: Target, precision: str) ->
     """Named after their first layers, the most work first."""
     recorder = _Recorder(Dispatcher(target, precision))
     if isinstance(spec, ArrayGraph):
-        program = spec.program(recorder)
+        program = spec.program(recorder, without_photos(precision, ()))
     else:
-        program = detector.build(spec, recorder, precision=without_photos(precision, spec.detector.backbone))
+        program = detector.build(spec, recorder, precision=without_photos(precision, spec.detector.backbone.sections))
     calls: dict[tuple[Any, int], Counter[Sizes]] = defaultdict(Counter)
     layers: dict[tuple[Any, int], str] = {}
     for asked, call, (scalars, rows) in zip(recorder.asked, program.calls, _usual_calls(program), strict=True):
@@ -154,6 +155,8 @@ def _case(op: Conv | RoiPool, sizes: Sizes) -> Case:
 def _convolution_case(op: Conv, sizes: Sizes) -> Case:
     rows = output_rows(op, sizes)
     inputs = [_matrix(math.prod(sizes), op.stored_channels, "float32" if op.dense_channels else op.dtype)]
+    if op.rectified:
+        inputs[0]["fill"] = "rectified"
     if op.deformation:
         inputs.append(_matrix(rows, round_up(op.deformation.channels(op.window), CHANNEL_MULTIPLE)))
     if op.residual != "none":
@@ -161,7 +164,8 @@ def _convolution_case(op: Conv, sizes: Sizes) -> Case:
         inputs.append(_matrix(rows if op.residual == "same" else coarse, op.stored_outputs, op.residual_dtype))
         if op.coding:
             inputs.append({"shape": [op.stored_outputs], "dtype": "float32", "fill": "normal"})
-    return {"inputs": inputs, "sizes": [*sizes], "output": _matrix(rows, op.stored_outputs, op.output_dtype)}
+    case = {"inputs": inputs, "sizes": [*sizes], "output": _matrix(rows, op.stored_outputs, op.output_dtype)}
+    return {**case, "tolerance": _INT16_TOLERANCE} if op.int16 or op.coding else case
 
 
 def _pooling_case(op: RoiPool, sizes: Sizes) -> Case:

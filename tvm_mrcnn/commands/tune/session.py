@@ -10,7 +10,6 @@ from pathlib import Path
 from tvm_mrcnn import targets
 from tvm_mrcnn.commands.model_options import parsed_settings
 from tvm_mrcnn.compiler import build, export, logs
-from tvm_mrcnn.compiler.dispatch import Dispatcher
 from tvm_mrcnn.errors import InputError, nearest_names
 from tvm_mrcnn.tuning import report, rounds
 from tvm_mrcnn.tuning.history import History
@@ -106,7 +105,7 @@ def _history(args: argparse.Namespace, target: targets.Target) -> History:
 def _tasks(args: argparse.Namespace, target: targets.Target) -> list[Task]:
     settings = parsed_settings(args.set)
     if args.op:
-        return [operator_task(args.op, args.shape, settings, target, Dispatcher(target, args.precision).dtype)]
+        return [operator_task(args.op, args.shape, settings, target, args.precision)]
     _say(f"Reading {args.weights}" if args.weights else "No --weights given: reading the bundled demo model")
     weights = args.weights or "demo"
     spec = build.load_spec(weights, args.config, args.min_size, args.max_size, settings, args.class_names)
