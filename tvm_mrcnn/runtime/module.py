@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import os
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Generator, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple, TypedDict, overload
 
@@ -12,7 +12,7 @@ import numpy as np
 from tvm_mrcnn.artifact import info
 from tvm_mrcnn.artifact.manifest import MASK_OUTPUTS
 from tvm_mrcnn.errors import ArtifactError, InputError
-from tvm_mrcnn.runtime import batches, tiling
+from tvm_mrcnn.runtime import batches, stream, tiling
 from tvm_mrcnn.runtime.arrays import ArrayGraph
 from tvm_mrcnn.runtime.ceilings import Ceilings
 from tvm_mrcnn.runtime.detections import Detections
@@ -20,6 +20,7 @@ from tvm_mrcnn.runtime.engine import Engine
 from tvm_mrcnn.runtime.masks import split_masks
 from tvm_mrcnn.runtime.options import Options
 from tvm_mrcnn.runtime.pictures import Picture, Reading
+from tvm_mrcnn.runtime.stream import FrameDetections
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
@@ -126,12 +127,25 @@ class Module:
         """
         call = self._check(**options)
         if padding_mask is None:
-            return batches.each(functools.partial(self._detect_all, call), pictures)
+            with stream.pointed_to(pictures):
+                return batches.each(functools.partial(self._detect_all, call), pictures)
 
         def detect(pixels: np.ndarray) -> Detections:
             return self._detect_all(call, [pixels])[0] if len(pixels) else self._nothing(call)
 
         return batches.each_unpadded(detect, pictures, padding_mask, self.channels)
+
+    def stream(
+        self, source: Any, *, every: int = 1, live: bool | None = None, **options: "Unpack[_Given]"
+    ) -> Generator[FrameDetections, None, None]:
+        """A result per frame, or per `every`th, of a video's path, file or address, a camera's number, or an iterable.
+
+        Another thread decodes ahead. A `live` source drops the frames that the model is too slow for; by default that
+        is a camera, or an address without a duration. `options` are those of a call.
+        """
+        call = self._check(**options)
+        decoded = call._replace(reading=self._reading)
+        return stream.results(source, call.reading, lambda pixels: self._detect_all(decoded, [pixels])[0], every, live)
 
     def close(self) -> None:
         """Free the model's memory and threads now. Results stay valid."""
@@ -177,10 +191,6 @@ class Module:
         # The call's limit is one on the whole image, so it can raise that on a tile but not lower it.
         options = max(options, Options.of(manifest, **given), key=lambda options: options.max_detections)
         return _Call(options, reading, {"tile": tile, "overlap": overlap, "max_detections": most, "progress": progress})
-
-    def _read(self, picture: Picture, bgr: bool = False, pixel_window: Any = None) -> np.ndarray:
-        """Decode an image as a call would. A call without these two options takes the result as it is."""
-        return dataclasses.replace(self._reading, bgr=bgr, pixel_window=pixel_window).read(picture)
 
     def _detect_all(self, call: _Call, pictures: Sequence[Any]) -> list[Detections]:
         def detect(pixels: np.ndarray) -> Detections:
