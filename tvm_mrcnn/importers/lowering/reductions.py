@@ -41,6 +41,9 @@ def reduced(low: Emitter, x: Value, axes: Sequence[int], kind: str) -> Value:
     """With the axes kept, at length 1. `kind` is "sum", "prod", "max", "min" or "mean"."""
     if x.rank == 4 and sorted(axes) == [2, 3] and x.dtype == "float32" and is_fixed(x.shape[1]):
         return _over_pixels(low, x, kind)
+    if x.dtype == "bool":
+        numbers = reduced(low, apply(low, lambda flag: flag, x, dtype="uint8"), axes, kind)
+        return apply(low, indexing.is_set, numbers, dtype="bool")
     if kind == "mean":
         count = sizes.size_array([product(x.shape[axis] for axis in axes)], ())
         return apply(low, lambda total, count: f32(total) / f32(count), reduced(low, x, axes, "sum"), count)
@@ -127,6 +130,9 @@ def gemm(
     transA: int = 0,
     transB: int = 0,
 ) -> Value:
+    if (len(a.shape), len(b.shape)) != (2, 2):
+        raise Unfit("only matrices are supported")
+
     def turned(x: Operand) -> Operand:
         return x.T if isinstance(x, np.ndarray) else indexing.transpose(low, x)
 
