@@ -22,8 +22,7 @@ TIMEOUT = 30.0  # seconds that an address may stay silent
 VideoSource = str | os.PathLike[str] | int | IO[bytes]
 
 _NETWORK = "crypto,http,https,rtmp,rtmps,rtp,srt,tcp,tls,udp"
-# FFmpeg's tag on a frame -> the matrix that its converter should use. PyAV before 17 takes BT.601 for all.
-_MATRICES = {1: 1, 4: 4, 7: 7, 9: 9, 10: 9}
+_FULL_RANGE = 2
 _UNKNOWN_LENGTH = 2**30  # the frame count of an AVI that was written to a pipe
 
 
@@ -52,10 +51,11 @@ class Video:
         source = f"/dev/video{source}" if isinstance(source, int) else source
         target: Any = source
         # A playlist in a file must not make FFmpeg go to the network, nor one from the network read files.
-        arguments: dict[str, Any] = {"options": {"protocol_whitelist": "file"}}
+        # As plain `options`, these crash PyAV before 17 on a format that names its streams late, such as FLV.
+        arguments: dict[str, Any] = {"container_options": {"protocol_whitelist": "file"}}
         if is_address(source):
             self._name = re.sub(r"//[^/]*@", "//", str(source)).partition("?")[0]  # without passwords and tokens
-            arguments = {"options": {"protocol_whitelist": _NETWORK}, "timeout": TIMEOUT}
+            arguments = {"container_options": {"protocol_whitelist": _NETWORK}, "timeout": TIMEOUT}
         elif isinstance(source, str | os.PathLike):
             self._name = os.fspath(source).removeprefix("file://")
             if re.fullmatch(r"/dev/video\d+", os.path.realpath(self._name)):
@@ -153,7 +153,9 @@ class Video:
 def _pixels(frame: Any, channels: int) -> np.ndarray:
     if channels == 1:
         return frame.to_ndarray(format="gray")[..., None]
-    return frame.to_ndarray(format="rgb24", src_colorspace=_MATRICES.get(frame.colorspace))
+    # PyAV before 17 uses the frame's matrix only if the result's is another, and its range only if it is told.
+    full = frame.color_range == _FULL_RANGE or frame.format.name.startswith("yuvj")
+    return frame.to_ndarray(format="rgb24", dst_colorspace="ITU601", src_color_range="JPEG" if full else None)
 
 
 def _orientation(frame: Any) -> tuple[bool, int, int]:
