@@ -1,6 +1,5 @@
 """Models that several areas test with: the stand-ins of `../shared`, and a tiny seeded one."""
 
-import contextlib
 import os
 import shutil
 import signal
@@ -9,9 +8,33 @@ import sys
 from pathlib import Path
 
 import pytest
+from filelock import FileLock
 
 SHARED = Path(__file__).resolve().parents[2] / "shared"
 CACHE = Path(os.environ.get("XDG_CACHE_HOME", Path.home() / ".cache")) / "tvm_mrcnn-tests"
+
+
+def pytest_addoption(parser):
+    parser.addoption("--strict-skips", action="store_true", help="fail a test that skips for want of a tool or of data")
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(item):
+    return _strictly((yield), item.config)
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_make_collect_report(collector):
+    return _strictly((yield), collector.config)
+
+
+def _strictly(report, config):
+    """A reason that starts with "hardware:" says that nothing could be installed to make the test run."""
+    if report.skipped and config.getoption("--strict-skips") and not hasattr(report, "wasxfail"):
+        reason = report.longrepr[-1].removeprefix("Skipped: ")
+        if not reason.startswith("hardware:"):
+            report.outcome, report.longrepr = "failed", f"A test may not skip here: {reason}"
+    return report
 
 
 def pytest_configure():
@@ -34,41 +57,51 @@ def shared():
     return SHARED
 
 
+def _made_once(path, make):
+    """`path`, which `make` writes under another name. Of the workers that ask at once, the others wait."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with FileLock(f"{path}.lock"):
+        if not path.exists():
+            shutil.rmtree(staging := path.with_name(f"{path.name}.partial"), ignore_errors=True)
+            staging.mkdir()
+            make(staging / path.name)
+            (staging / path.name).rename(path)
+            shutil.rmtree(staging)
+    return path
+
+
+@pytest.fixture(scope="session")
+def once_per_run(tmp_path_factory):
+    """once_per_run(name, make) is a file or folder that `make(path)` writes once for all the run's workers."""
+    own = tmp_path_factory.getbasetemp()
+    common = own.parent if "PYTEST_XDIST_WORKER" in os.environ else own
+    return lambda name, make: _made_once(common / "once" / name, make)
+
+
 @pytest.fixture(scope="session")
 def standin(shared):
-    """standin(name) is the folder of that stand-in checkpoint, built once per machine."""
+    """standin(name) is the folder of that stand-in checkpoint, plain or of the zoo, built once per machine."""
 
-    def folder(name):
-        path = CACHE / "standins" / name
-        if not path.is_dir():
-            staging = path.with_name(f"building-{os.getpid()}")
-            command = [sys.executable, shared / "checkpoints" / "build.py", staging, name]
-            built = subprocess.run(command, capture_output=True, text=True)
-            if built.returncode:
-                pytest.skip(f"the stand-in needs a model download: {built.stderr.splitlines()[-1]}")
-            with contextlib.suppress(OSError):  # another test process was faster
-                (staging / name).rename(path)
-            shutil.rmtree(staging)
-        return path
+    def build(path):
+        script = "build_zoo.py" if (shared / f"checkpoints/expected_zoo/{path.name}.json").exists() else "build.py"
+        command = [sys.executable, shared / "checkpoints" / script, path.parent, path.name]
+        built = subprocess.run(command, capture_output=True, text=True)
+        if built.returncode:
+            pytest.skip(f"the stand-in needs a model download: {built.stderr.splitlines()[-1]}")
 
-    return folder
+    return lambda name: _made_once(CACHE / "standins" / name, build)
 
 
 @pytest.fixture(scope="session")
-def standin_artifact(standin, tmp_path_factory):
+def standin_artifact(standin, once_per_run):
     """standin_artifact(name, min_size, max_size) is that stand-in compiled for this CPU, once per test run."""
     from tvm_mrcnn import compile_model
 
-    built = {}
-
     def folder(name, min_size=320, max_size=512):
-        key = (name, min_size, max_size)
-        if key not in built:
-            source, out = standin(name), tmp_path_factory.mktemp(name) / "artifact"
-            weights, config = next(source.glob("model.*")), next(source.glob("config.*"), None)
-            compile_model(weights, config=config, min_size=min_size, max_size=max_size, out=out)
-            built[key] = out
-        return built[key]
+        source = standin(name)
+        weights, config = next(source.glob("model.*")), next(source.glob("config.*"), None)
+        options = {"config": config, "min_size": min_size, "max_size": max_size}
+        return once_per_run(f"{name}-{min_size}-{max_size}", lambda out: compile_model(weights, out=out, **options))
 
     return folder
 
@@ -82,19 +115,21 @@ def tiny_model():
 
 
 @pytest.fixture(scope="session")
-def tiny_checkpoint(tiny_model, tmp_path_factory):
+def tiny_checkpoint(tiny_model, once_per_run):
     import torch
 
-    path = tmp_path_factory.mktemp("tiny") / "model.pth"
-    torch.save(tiny_model.state_dict(), path)
-    return path
+    def save(folder):
+        folder.mkdir()
+        torch.save(tiny_model.state_dict(), folder / "model.pth")
+
+    return once_per_run("tiny", save) / "model.pth"
 
 
 @pytest.fixture(scope="session")
-def tiny_artifact(tiny_checkpoint):
+def tiny_artifact(tiny_checkpoint, once_per_run):
     """`tiny_model`, compiled for this CPU."""
     import tiny_models
 
     from tvm_mrcnn import compile_model
 
-    return compile_model(tiny_checkpoint, out=tiny_checkpoint.with_name("artifact"), **tiny_models.SIZES)
+    return once_per_run("tiny-artifact", lambda out: compile_model(tiny_checkpoint, out=out, **tiny_models.SIZES))

@@ -25,11 +25,13 @@ class Rule:
     mask_iou: float  # the least mean over the partners
     edge_error: float | None = None  # pixels
     box_iou: float | None = None
+    keypoint_share: float = 0.0  # of the matched detections' keypoints must lie within `KEYPOINT_ERROR`
 
 
+KEYPOINT_ERROR = 0.5  # pixels. A keypoint is an argmax, so the least rounding can move a few far
 RULES = {
-    "fp32": Rule(min_score=0.1, share=0.98, score_error=0.01, mask_iou=0.99, edge_error=0.5),
-    "int16": Rule(min_score=0.1, share=0.98, score_error=0.01, mask_iou=0.98, edge_error=0.5),
+    "fp32": Rule(min_score=0.1, share=0.98, score_error=0.01, mask_iou=0.99, edge_error=0.5, keypoint_share=0.98),
+    "int16": Rule(min_score=0.1, share=0.98, score_error=0.01, mask_iou=0.98, edge_error=0.5, keypoint_share=0.98),
     "fp16": Rule(min_score=0.5, share=0.95, score_error=0.05, mask_iou=0.95, box_iou=0.9),
     "bf16": Rule(min_score=0.5, share=0.95, score_error=0.05, mask_iou=0.95, box_iou=0.9),
     "int8": Rule(min_score=0.5, share=0.90, score_error=0.1, mask_iou=0.9, box_iou=0.8),
@@ -44,6 +46,7 @@ class Answers:
     confidence: Any
     class_id: Any
     mask: Any = None  # n masks, (H, W) or (1, H, W), set where over 0.5; or n box-sized ones with x, y and mask
+    keypoints: Any = None  # (n, k, 2 or more): x and y come first
 
 
 @dataclass(frozen=True)
@@ -57,6 +60,7 @@ class Report:
     mask_iou: float | None  # the mean over the partners; None if there are no masks to compare
     edge_error: float  # the largest among the partners, in pixels
     score_error: float
+    keypoints: float | None = None  # the share that lie within `KEYPOINT_ERROR`; None if there are none to compare
 
     @property
     def ok(self) -> bool:
@@ -64,6 +68,7 @@ class Report:
         rule = RULES[self.precision]
         sides = ((self.expected_matched, self.expected), (self.found_matched, self.found))
         matched = all(total == 0 or part / total >= rule.share for part, total in sides)
+        matched &= self.keypoints is None or self.keypoints >= rule.keypoint_share
         return matched and (self.mask_iou is None or self.mask_iou >= rule.mask_iou)
 
     def __bool__(self) -> bool:
@@ -75,6 +80,8 @@ class Report:
         if not self.expected and not self.found:
             return f"{verdict}: neither side has a detection over {rule.min_score}"
         masks = "" if self.mask_iou is None else f"; mean mask IoU {self.mask_iou:.4f} (needs {rule.mask_iou})"
+        if self.keypoints is not None:
+            masks += f"; {self.keypoints:.1%} of keypoints within {KEYPOINT_ERROR} px (needs {rule.keypoint_share:.0%})"
         return (
             f"{verdict}: {self.expected_matched} of the reference's {self.expected} detections over {rule.min_score} "
             f"have a partner, and {self.found_matched} of our {self.found} (needs {rule.share:.0%}){masks}; "
@@ -97,6 +104,7 @@ def compare(ours: Any, reference: Any, precision: str = "fp32") -> Report:
         raise InputError(f"Cannot compare the results of {len(ours)} pictures with those of {len(reference)}.")
     rule, counts = RULES[precision], np.zeros(4, np.int64)
     mask_ious, edge_errors, score_errors = [], [0.0], [0.0]
+    near: list[bool] = []
     for found, expected in zip(map(_answers, ours), map(_answers, reference), strict=True):
         cost = _costs(expected, found, rule)
         # Written so that a score of NaN needs a partner too, and finds none.
@@ -110,10 +118,12 @@ def compare(ours: Any, reference: Any, precision: str = "fp32") -> Report:
                 mask_ious.append(_mask_iou(expected.mask[row], found.mask[column]))
             elif expected.mask is not None or found.mask is not None:
                 mask_ious.append(0.0)
+            near += _keypoints_near(expected.keypoints, row, found.keypoints, column)
     mask_iou = float(np.mean(mask_ious)) if mask_ious else None
+    keypoints = float(np.mean(near)) if near else None
     wanted, wanted_matched, given, given_matched = counts.tolist()
     errors = float(max(edge_errors)), float(max(score_errors))
-    return Report(precision, len(ours), wanted, wanted_matched, given, given_matched, mask_iou, *errors)
+    return Report(precision, len(ours), wanted, wanted_matched, given, given_matched, mask_iou, *errors, keypoints)
 
 
 def _pictures(results: Any) -> Sequence[Any]:
@@ -122,13 +132,16 @@ def _pictures(results: Any) -> Sequence[Any]:
 
 def _answers(result: Any) -> Answers:
     if isinstance(result, Mapping):
-        result = Answers(result["boxes"], result["scores"], result["labels"], result.get("masks"))
+        result = Answers(
+            result["boxes"], result["scores"], result["labels"], result.get("masks"), result.get("keypoints")
+        )
     masks = getattr(result, "box_masks", None)
     return Answers(
         _array(result.xyxy).astype(np.float64).reshape(-1, 4),
         _array(result.confidence).astype(np.float64),
         _array(result.class_id),
         getattr(result, "mask", None) if masks is None else masks,
+        getattr(result, "keypoints", None),
     )
 
 
@@ -171,6 +184,14 @@ def _match(cost: np.ndarray, rows: list[int]) -> set[tuple[int, int]]:
     for row in sorted(unpaired):
         seat(row, set())
     return {(row, column) for column, row in owner.items()}
+
+
+def _keypoints_near(first: Any, row: int, second: Any, column: int) -> list[bool]:
+    """For each keypoint of a pair of detections. Those that only one side has are all far off."""
+    sides = [_array(points[at])[:, :2] for points, at in ((first, row), (second, column)) if points is not None]
+    if len(sides) < 2 or sides[0].shape != sides[1].shape:
+        return [False] * max(map(len, sides), default=0)
+    return (np.abs(sides[0] - sides[1]).max(axis=1) <= KEYPOINT_ERROR).tolist()
 
 
 def _mask_iou(first: Any, second: Any) -> float:

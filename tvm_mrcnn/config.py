@@ -47,6 +47,7 @@ class ModelConfig:
     deform_modulated: bool = True  # DCNv2 rather than v1, wherever a convolution has an offset branch
     stage_strides: tuple[int, ...] = (1, 2, 2, 2)  # of a ResNet's stages
     stage_dilations: tuple[int, ...] = (1, 1, 1, 1)
+    average_shortcuts: bool = False  # a shortcut averages over its stride before its convolution, as in ResNet-D
     layer_norm_eps: float = 1e-6  # within a Swin, ConvNeXt or ViT
     vit_heads: int = 12
     vit_windows: tuple[int, ...] = ()  # the side of each block's windows; 0 attends to the whole map
@@ -89,6 +90,7 @@ class ModelConfig:
     # --- Detections ---
     box_delta_weights: tuple[float, ...] = (10.0, 10.0, 5.0, 5.0)
     cascade_delta_weights: tuple[tuple[float, ...], ...] = ()  # the same for each later stage of a cascade
+    cascade_scores: Literal["logits", "probabilities"] = "logits"  # what is averaged over its stages
     box_min_size: float = 1e-2  # a box with a shorter side is dropped before NMS; 0 drops none
     score_threshold: float = 0.05
     nms_threshold: float = 0.5
@@ -107,6 +109,15 @@ class ModelConfig:
     # sampled: each pixel centre samples the map at the exact box, and is kept where >= mask_threshold.
     mask_paste: Literal["padded", "sampled"] = "padded"
     mask_threshold: float = 0.5
+    cascade_masks: Literal["mean", "last"] = "mean"  # of the probabilities, where each stage has a mask head
+    point_steps: int = 5  # how often PointRend doubles its coarse mask
+    point_count: int = 784  # and how many cells it recomputes each time
+
+    # --- Keypoints ---
+    keypoint_pool_size: int = 14
+    keypoint_sampling_ratio: int = 2
+    keypoint_pool_aligned: bool = False
+    keypoint_score: Literal["logit", "probability"] = "logit"  # the heatmap's peak, or its softmax over the heatmap
 
     def __post_init__(self) -> None:
         for name, kind in _KINDS.items():
@@ -145,8 +156,11 @@ _RULES: list[tuple[str, typing.Callable[[Any], bool], str]] = [
         lambda v: 0 <= v <= 1,
         "from 0 to 1",
     ),
-    ("layer_norm_eps vit_heads norm_groups norm_eps soft_nms_sigma", lambda v: v > 0, "positive"),
-    ("stage_strides stage_dilations", lambda v: all(1 <= each <= 8 for each in v), "a list of numbers from 1 to 8"),
+    ("keypoint_pool_size point_count norm_groups norm_eps soft_nms_sigma", lambda v: v > 0, "positive"),
+    ("point_steps", lambda v: 0 <= v <= 8, "from 0 to 8"),
+    ("stage_strides", lambda v: set(v) <= {1, 2}, "a list of ones and twos"),
+    ("stage_dilations", lambda v: all(1 <= each <= 64 for each in v), "a list of numbers from 1 to 64"),
+    ("layer_norm_eps vit_heads", lambda v: v > 0, "positive"),
     ("vit_windows", lambda v: all(0 <= each <= 256 for each in v), "a list of numbers from 0 to 256"),
     ("cascade_delta_weights", lambda v: all(len(w) == 4 and min(w) > 0 for w in v), "lists of four positive numbers"),
     ("pixel_std aspect_ratios", _all_positive, "a list of positive numbers"),

@@ -12,6 +12,7 @@ from tvm_mrcnn.ops.layer_norm import LayerNorm
 from tvm_mrcnn.ops.masks import Paste, Predictor, Windows
 from tvm_mrcnn.ops.roi_pool import RoiPool
 from tvm_mrcnn.ops.selection import Nms, TopK
+from tvm_mrcnn.schedules import searches
 from tvm_mrcnn.schedules.backend import Space, Template
 from tvm_mrcnn.schedules.cuda import (
     attention,
@@ -57,5 +58,6 @@ TEMPLATES: dict[type, Template] = {
     Paste: _tunable(paste.build, lambda op, rows: paste.PasteKnobs()),
     Predictor: Template(lambda op, knobs, target: paste.predictor(op)),
     Windows: Template(lambda op, knobs, target: paste.windows(op)),
+    **searches.TEMPLATES,
     **dict.fromkeys(gradients.TEMPLATES, Template(lambda op, knobs, target: gradients.build(op))),
 }

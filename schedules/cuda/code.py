@@ -85,14 +85,14 @@ class Code:
                 yield self.let("index", index)
 
     @contextlib.contextmanager
-    def loop(self, extent: Expr, name: str = "i", unroll: bool | None = None) -> Iterator[Expr]:
-        """Whether it is unrolled is left to the CUDA compiler, unless `unroll` says."""
+    def loop(self, extent: Expr, name: str = "i", unroll: bool | None = None, parallel: bool = False) -> Iterator[Expr]:
+        """Whether it is unrolled is left to the CUDA compiler, unless `unroll` says. `parallel` is for the CPU."""
         extent = i32(extent) if isinstance(extent, int) else extent
         index = tirx.Var(name, dtype_of(extent))
         with self._nested() as scope:
             self._homes[index] = scope
             yield index
-        kind = tirx.ForKind.UNROLLED if unroll else tirx.ForKind.SERIAL
+        kind = tirx.ForKind.UNROLLED if unroll else tirx.ForKind.PARALLEL if parallel else tirx.ForKind.SERIAL
         notes = {"disable_unroll": True} if unroll is False else {}
         self.emit(tirx.For(index, as_type(0, dtype_of(extent)), extent, kind, _sequence(scope), annotations=notes))
 

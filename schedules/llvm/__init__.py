@@ -10,6 +10,7 @@ from tvm_mrcnn.ops.layer_norm import LayerNorm
 from tvm_mrcnn.ops.masks import Paste, Predictor, Windows
 from tvm_mrcnn.ops.roi_pool import RoiPool
 from tvm_mrcnn.ops.selection import Nms, TopK
+from tvm_mrcnn.schedules import searches
 from tvm_mrcnn.schedules.backend import Template
 from tvm_mrcnn.schedules.llvm import (
     attention,
@@ -61,5 +62,6 @@ TEMPLATES: dict[type, Template] = {
     Paste: Template(lambda op, knobs, target: paste.build(op)),
     Predictor: Template(lambda op, knobs, target: paste.predictor(op, target)),
     Windows: Template(lambda op, knobs, target: paste.windows(op)),
+    **searches.TEMPLATES,
     **dict.fromkeys(gradients.TEMPLATES, Template(lambda op, knobs, target: gradients.build(op, target))),
 }

@@ -157,7 +157,8 @@ def test_any_misshapen_weight_is_refused():
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
-        ({"roi_heads.keypoint_head.0.weight": np.ones(1)}, r"Surplus keys: roi_heads\.keypoint_head.*\nKeypoint"),
+        ({"roi_heads.sem_seg.0.weight": np.ones(1)}, r"Surplus keys: roi_heads\.sem_seg.*\nSemantic"),
+        ({"roi_heads.keypoint_head.0.weight": np.ones(1)}, r"Missing keys: .*kps_score_lowres\.weight"),
         ({"backbone.body.layer1.0.conv4.weight": np.ones(1)}, r"Surplus keys: backbone\.body\.layer1\.0\.conv4"),
         ({"rpn.head.conv.weight": np.ones(1)}, r"Surplus keys: rpn\.head\.conv\.weight"),
         ({f"roi_heads.mask_head.0.1.{part}": np.ones(8) for part in ("weight", "bias")}, "GroupNorm"),
@@ -165,7 +166,7 @@ def test_any_misshapen_weight_is_refused():
         ({"rpn.head.cls_logits.bias": np.zeros(3, np.int8)}, "not floating-point"),
         (
             {k: v for k, v in torchvision_state(classes=5).items() if "mask_fcn_logits" in k},
-            r"mask_fcn_logits\.weight has the shape \(6, 8, 1, 1\); expected \(4, 8, 1, 1\)",
+            r"mask_fcn_logits\.weight has the shape \(3, 8, 1, 1\); expected \(4, 8, 1, 1\)",
         ),
     ],
 )

@@ -1,7 +1,5 @@
 """The torchvision stand-ins against torchvision, run live on the validation photos."""
 
-from collections import Counter
-
 import numpy as np
 import pytest
 import torch
@@ -51,9 +49,6 @@ def photos(shared, step):
 )
 def test_same_answers(compare, shared, name, sizes, step):
     report = compare(name, sizes, photos(shared, step))
-    if not report.ok and step > 1:
-        # The rule's 2% are for near-ties in NMS, and a single one can exceed that in a few photos. All of them decide.
-        report = compare(name, sizes, photos(shared, 1))
     assert report.ok and report.expected > 0, report
 
 
@@ -65,24 +60,20 @@ def test_extreme_sizes(compare, shared):
     assert report.ok and report.expected > 0, report
 
 
-@pytest.mark.parametrize(
-    "name",
-    [
-        pytest.param("mmdet", marks=pytest.mark.shared),
-        *(pytest.param(name, marks=pytest.mark.full) for name in ("maskrcnn_benchmark", "detectron2")),
-    ],
-)
-def test_class_order_and_the_cap(shared, standin_artifact, name):
-    """All stand-ins are conversions of one model, so with no threshold they favour the same classes, by name."""
-
-    def votes(artifact):
-        module, total = Module.load(artifact), Counter()
-        for path in sorted(shared.glob("data/coco/val/*"))[:3]:
-            assert len(module(path, score_threshold=0)) == 100
-            found = module(path, score_threshold=0, max_detections=150)
-            assert len(found) == 150 and (np.diff(found.confidence) <= 0).all()
-            total.update(found.class_name[found.class_name != "person"].tolist())
-        return total
-
-    ours, torchvisions = votes(standin_artifact(name)), votes(standin_artifact("torchvision"))
-    assert (ours & torchvisions).total() > torchvisions.total() / 2 > 5
+@pytest.mark.shared
+def test_every_class_and_the_cap(shared, standin, standin_artifact):
+    """With no threshold, classes other than person appear, and the limit cuts the list."""
+    model = BUILDERS["torchvision"](
+        weights=None, weights_backbone=None, min_size=320, max_size=512, box_score_thresh=0, box_detections_per_img=150
+    )
+    model.eval().load_state_dict(torch.load(standin("torchvision") / "model.pth"))
+    module, pixels = Module.load(standin_artifact("torchvision")), photos(shared, 100)[0]
+    assert len(module(pixels, score_threshold=0)) == 100
+    found = module(pixels, score_threshold=0, max_detections=150)
+    with torch.no_grad():
+        (wanted,) = model([as_tensor(pixels)])
+    assert len(found) == 150 and len(set(found.class_id)) > 1
+    # Adding to all scores alike brings every detection under the rule, and keeps their differences.
+    ours = agreement.Answers(found.xyxy, found.confidence + 1, found.class_id)
+    report = agreement.compare(ours, agreement.Answers(wanted["boxes"], wanted["scores"] + 1, wanted["labels"]))
+    assert report.ok and report.expected == 150, report

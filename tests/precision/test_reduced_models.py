@@ -48,7 +48,7 @@ def test_compile_calibrates_and_reports(command, tiny_artifact, tmp_path, monkey
     (photos / "broken.jpg").write_text("no picture")
     status, text = command("--precision", "int8", "--calibrate", photos)
     assert status == 0
-    assert "broken.jpg" in text and "from 8 pictures" in text and "on 2 pictures set aside" in text
+    assert "broken.jpg" in text and "from 8 images" in text and "on 2 images set aside" in text
     assert "as sensitive: stem, stage0" in text
 
     held_out = [picture(96, 128, seed) for seed in (1, 6)]

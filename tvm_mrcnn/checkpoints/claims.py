@@ -26,7 +26,7 @@ class Claims:
             raise self._section.refusal(key, f"it is {depth!r}, and the depths are {listed(map(str, _BLOCKS))}")
         stages, last = range(len(self._blocks())), 2 if depth < 50 else 3
         blocks = [f"stage{s}.{b}" for s, count in zip(stages, _BLOCKS[depth], strict=False) for b in range(count)]
-        self._exactly(key, depth, r"stage.*conv\d", (f"{block}.conv{i + 1}" for block in blocks for i in range(last)))
+        self.exactly(key, depth, r"stage.*conv\d", (f"{block}.conv{i + 1}" for block in blocks for i in range(last)))
 
     def deformable(self, key: str, stages: Any, first_block_optional: bool = False) -> None:
         if not isinstance(stages, list | tuple):
@@ -34,19 +34,25 @@ class Claims:
         first = int(first_block_optional)
         flagged = [(s, count) for s, count in enumerate(self._blocks()) if any(stages[s : s + 1])]
         branches = (f"stage{s}.{b}.conv2.offset" for s, count in flagged for b in range(first, count))
-        self._exactly(key, stages, rf"stage\d+\.[{first}-9]\d*\.conv\d\.offset", branches)
+        self.exactly(key, stages, rf"stage\d+\.[{first}-9]\d*\.conv\d\.offset", branches)
 
     def series(self, key: str, count: Any, stem: str) -> None:
         if not isinstance(count, int) or count > 999:
             raise self._section.refusal(key, f"it must be a number of layers, not {count!r}")
-        self._exactly(key, count, re.escape(stem) + r"\d+", (f"{stem}{i}" for i in range(count)))
+        self.exactly(key, count, re.escape(stem) + r"\d+", (f"{stem}{i}" for i in range(count)))
+
+    def group_norms(self, key: str, value: Any, pattern: str) -> None:
+        """The norms after the layers that fit `pattern` are GroupNorm, and are kept as such."""
+        if batch_norms := self._layers.variances(pattern):
+            raise self.contradiction(key, value, f"{listed(batch_norms, most=3)} hold BatchNorm's statistics")
+        self._layers.keep_norms(pattern)
 
     def masks(self, key: str, present: bool) -> None:
-        self._exactly(key, present, r"mask\.logits", ["mask.logits"] * present)
+        self.exactly(key, present, r"mask\.logits", ["mask.logits"] * present)
 
     def pooling(self, key: str, kind: str, head: str, branches: Iterable[str], levels: int) -> None:
         firsts = (f"{head}.pool{level}.{branch}0" for branch in branches for level in range(levels))
-        self._exactly(key, kind, rf"{head}\.pool\d+\.[a-z]+0", firsts)
+        self.exactly(key, kind, rf"{head}\.pool\d+\.[a-z]+0", firsts)
 
     def classes(self, key: str, count: Any, counts_background: bool = False) -> None:
         rows = self._layers.shape("box.scores")[:1]
@@ -59,12 +65,16 @@ class Claims:
     def _blocks(self) -> list[int]:
         return [len(stage) for stage in ResNet.found(self._layers.shapes, ModelConfig()).stages]
 
-    def _exactly(self, key: str, value: Any, pattern: str, names: Iterable[str]) -> None:
+    def exactly(self, key: str, value: Any, pattern: str, names: Iterable[str]) -> None:
+        """Of the layers that fit `pattern`, the checkpoint must have `names` and no others."""
         wanted, present = set(names), {name for name in self._layers.shapes.names if re.fullmatch(pattern, name)}
         for verb, odd in (("lacks", wanted - present), ("also has", present - wanted)):
             if odd:
                 keys = listed((f"{self._layers.origin(name)}.weight" for name in odd), most=6)
-                raise CheckpointError(f"{self._claim(key, value)}, but the checkpoint {verb} {keys}. {_ADVICE}")
+                raise self.contradiction(key, value, f"the checkpoint {verb} {keys}")
+
+    def contradiction(self, key: str, value: Any, fact: str) -> CheckpointError:
+        return CheckpointError(f"{self._claim(key, value)}, but {fact}. {_ADVICE}")
 
     def _claim(self, key: str, value: Any) -> str:
         return f"{self._section.name(key)} in {self._section.file} amounts to {value!r}"

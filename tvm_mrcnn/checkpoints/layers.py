@@ -17,12 +17,8 @@ _NORM_PARTS = ("weight", "bias", *_STATISTICS)
 _BARE = ".array"  # how the canonical name of a parameter that is no layer's ends, such as a position embedding
 # What a surplus key tells of the model, in any family's words.
 _UNSUPPORTED = {
-    r"keypoint": "Keypoint heads",
-    r"(box_head|bbox_head|box_predictor)\.\d+\.[a-z]": "Cascade heads",
-    r"\.gn\d*\.": "GroupNorm layers",
-    r"sem_seg|semantic": "Semantic segmentation heads",
+    r"sem_seg": "Semantic segmentation heads",
     r"extra_blocks|top_block|top_blocks": "Pyramid levels made by extra convolutions",
-    r"\.stem\.\d": "Deep stems (ResNet-C and -D)",
 }
 
 
@@ -52,9 +48,14 @@ class Layers:
         names = {name if name in self._unfolded else name.removesuffix(".norm") for name in self._parts}
         return Shapes({name: self.shape(name) for name in names})
 
-    def keep_norms(self, pattern: str) -> None:
+    def keep_norms(self, pattern: str, bare_only: bool = False) -> None:
         """The norms after the layers whose names begin so are GroupNorm or LayerNorm, and stay layers of their own."""
-        self._unfolded.update(name for name in self._parts if name.endswith(".norm") and re.match(pattern, name))
+        norms = (name for name, parts in self._parts.items() if not (bare_only and _STATISTICS[0] in parts))
+        self._unfolded.update(name for name in norms if name.endswith(".norm") and re.match(pattern, name))
+
+    def drop(self, pattern: str) -> None:
+        """Leave out the layers whose names begin so, which the framework holds and does not run."""
+        self._parts = {name: parts for name, parts in self._parts.items() if not re.match(pattern, name)}
 
     def change(self, pattern: str, changed: Callable[[np.ndarray], np.ndarray], part: str = "weight") -> None:
         """Replace an array of each layer whose name fits, as the framework does before it uses it."""
@@ -70,8 +71,9 @@ class Layers:
         """Of a layer's weight; empty if it has none."""
         return np.shape(self._parts.get(layer, {}).get("weight", 0))
 
-    def variances(self) -> dict[str, np.ndarray]:
-        return {self.origin(k): parts["running_var"] for k, parts in self._parts.items() if "running_var" in parts}
+    def variances(self, pattern: str = "") -> dict[str, np.ndarray]:
+        found = (name for name, parts in self._parts.items() if "running_var" in parts and re.match(pattern, name))
+        return {self.origin(name): self._parts[name]["running_var"] for name in found}
 
     def supply_statistics(self) -> bool:
         """Gives mean 0 and variance 1 to the backbone's norms if none has statistics, and says whether it did."""
@@ -122,7 +124,7 @@ class Layers:
         if bare:
             raise CheckpointError(
                 f"These layers have no running_mean and running_var: {listed(bare, most=6)}. Either those keys were "
-                "lost, or the layers are GroupNorm or LayerNorm, which are not supported."
+                "lost, or the layers are GroupNorm: then pass the model's --config, or give --set norm_groups=32."
             )
 
     def check_values(self) -> None:

@@ -95,6 +95,8 @@ def _converted(
     state = {key: array for key, array in checkpoint.state.items() if not re.fullmatch(family.other_keys, key)}
     layers = Layers(state, family.keys(state))
     settings = Settings(layers, family.conventions, overrides)
+    if {"norm", "norm_groups"} & overrides.keys():
+        layers.keep_norms("", bare_only=True)
     assume_from_shapes(settings, layers)
     # The config comes first: it names an unsupported part better than a list of surplus keys does.
     family.read_settings(settings, layers, checkpoint, config_file)

@@ -21,6 +21,7 @@ _TOPICS = {
     "the anchors": "anchor_sizes aspect_ratios",
     "the proposals": "rpn_pre_nms_top_n rpn_post_nms_top_n rpn_nms_threshold",
     "the pooling": "box_sampling_ratio box_pool_aligned mask_pool_size mask_sampling_ratio mask_pool_aligned",
+    "the cascade": "cascade_delta_weights",
     "the detections": "score_threshold nms_threshold max_detections",
 }
 
@@ -84,7 +85,9 @@ class Settings:
             values = [
                 f"{name}={json.dumps(_plain(getattr(config, name)), separators=(',', ':'))}"
                 for name in names.split()
-                if not self.is_stated(name) and (has_masks or not name.startswith("mask_"))
+                if not self.is_stated(name)
+                and getattr(config, name) != ()
+                and (has_masks or not name.startswith("mask_"))
             ]
             if values:
                 sentences.append(f"For {topic}: {' '.join(values)}.")

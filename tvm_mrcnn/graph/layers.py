@@ -9,7 +9,7 @@ import numpy as np
 from tvm_mrcnn.config import ModelConfig
 from tvm_mrcnn.graph.builder import Graph, Tensor, tensor_type
 from tvm_mrcnn.graph.precision import FLOAT, Floating, Precision, Storage, Weights
-from tvm_mrcnn.ops import group_norm, pooling, recoding
+from tvm_mrcnn.ops import group_norm, pooling, recoding, resampling
 from tvm_mrcnn.ops.compute import CHANNEL_MULTIPLE, Expr, ceil_div, substituted
 from tvm_mrcnn.ops.conv import Activation, Conv
 from tvm_mrcnn.ops.deform_sampling import Deformation
@@ -208,6 +208,37 @@ class Layers:
         tensor = self.graph.call(op, layer.name, [x.tensor], (x.images, x.height, x.width), result, weights)
         self.declare(layer)
         return Map(tensor, channels, height, width, x.images, storage, rectified=activation == "relu")
+
+    def joined(
+        self,
+        x: Map,
+        beside: Map | None,
+        layer: Layer,
+        activation: Activation,
+        stride: int = 1,
+        weights: Weights | None = None,
+    ) -> Map:
+        """A convolution over the channels of `x` and then those of `beside`, which are never copied together."""
+        weight, bias = weights or self.weights(layer)
+        if beside is not None:
+            own = Layer(f"{layer.name}.beside", Role.FLOAT)
+            beside = self.conv(beside, own, stride=stride, weights=(weight[:, x.channels :], np.zeros_like(bias)))
+        return self.conv(x, layer, activation, stride=stride, plus=beside, weights=(weight[:, : x.channels], bias))
+
+    def add(self, layer: Layer, *maps: Map) -> Map:
+        """The sum, stored as the output of `layer`, which has no weights."""
+        first, *others = map(self.floats, maps)
+        return self.stored(
+            first.holding(self.graph.compute(resampling.added, first.tensor, *(x.tensor for x in others))), layer
+        )
+
+    def average(self, x: Map, side: int) -> Map:
+        """Over squares of `side` pixels, which is 2 or divides the map's size."""
+        if side == 1:
+            return x
+        tensor = self.graph.compute(resampling.averaged, x.tensor, x.images, x.height, x.width, side=side)
+        height, width = output_size(Window(stride=(side, side)), x)
+        return Map(tensor, x.channels, height, width, x.images, x.storage)
 
     def max_pool(self, x: Map, window: Window) -> Map:
         tensor = self.graph.compute(pooling.max_pool, x.tensor, x.height, x.width, window=window)

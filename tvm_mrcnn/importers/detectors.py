@@ -29,7 +29,7 @@ class Layer:
     """A layer of a head, with any normalisation folded in."""
 
     name: str  # in the source
-    kind: str  # "conv", which keeps the map's size; "fc"; or "upsample", a 2x2 transposed convolution of stride 2
+    kind: str  # "conv", which keeps the map's size; "fc"; or "upsample", a transposed convolution of stride 2
     weight: np.ndarray
     bias: np.ndarray
     relu: bool = False
@@ -50,12 +50,14 @@ class Parts:
 
     def add_head(self, head: str, hidden: Sequence[Layer], last: Mapping[str, Layer]) -> None:
         """`hidden` are the layers in a row, and `last` those that read their result, by canonical name."""
-        order = {"rpn": ["conv"], "box": ["conv", "fc"], "mask": ["conv", "upsample"]}[head]
+        order = {"rpn": ["conv"], "box": ["conv", "fc"], "mask": ["conv", "upsample"], "keypoint": ["conv"]}[head]
         counts = dict.fromkeys(order, 0)
         for layer in hidden:
             if layer.kind not in order or counts.get("upsample") or (layer.kind == "conv" and counts.get("fc")):
                 self.problems.append((f"a layer that has no place there in a {head} head", layer.name))
                 continue
+            if layer.kind == "upsample" and layer.weight.shape[2:] != (2, 2):
+                self.problems.append(("a transposed convolution that is not 2x2", layer.name))
             if not layer.relu:
                 self.problems.append(("a hidden layer without ReLU", layer.name))
             self._add(f"{head}.{layer.kind}{'' if layer.kind == 'upsample' else counts[layer.kind]}", layer)
@@ -64,7 +66,10 @@ class Parts:
             self.problems.append(("a mask head without its 2x2 transposed convolution", last["logits"].name))
         for name, layer in last.items():
             pointwise = layer.kind == "conv" and layer.weight.shape[2:] == (1, 1)
-            if layer.relu or not (layer.kind == "fc" if head == "box" else pointwise):
+            if head == "keypoint":
+                if layer.relu or layer.kind != "upsample" or layer.weight.shape[2:] != (4, 4):
+                    self.problems.append(("a predictor that is not a plain 4x4 transposed convolution", layer.name))
+            elif layer.relu or not (layer.kind == "fc" if head == "box" else pointwise):
                 self.problems.append(("a predictor that is not a plain linear or 1x1 layer", layer.name))
             background = {"box.deltas": 4, "mask.logits": 1}.get(f"{head}.{name}", 0)
             rest = dataclasses.replace(layer, weight=layer.weight[background:], bias=layer.bias[background:])
@@ -98,6 +103,9 @@ class Parts:
             weights[ANCHORS] = _other_anchors(config, weights[ANCHORS].shape)
         if "roi_level_bounds" in overrides:
             pooling = {head: _other_bounds(at, config.roi_level_bounds) for head, at in pooling.items()}
+        # Where only the box predictor was replaced, the labels pick from the mask predictor's first rows.
+        for key in weights.keys() & {"mask.logits.weight", "mask.logits.bias"}:
+            weights[key] = weights[key][: len(weights["box.scores.bias"]) - 1]
         shapes = Shapes.of(weights)
         imported = ImportedBackbone(backbone, pooling, Rpn.found(shapes).width)
         detector = Detector.found(shapes, config, imported)
@@ -149,7 +157,7 @@ def _check_sizes(detector: Detector, config: ModelConfig, shapes: Shapes, anchor
     """
     rpn, (box,), classes = detector.rpn, detector.stages, detector.classes
     width = shapes[box.convs[-1].name][0] if box.convs else rpn.width
-    masks = [shapes[head.logits.name][0] for head in detector.heads if isinstance(head, MaskHead)]
+    masks = [shapes[head.stages[0].logits.name][0] for head in detector.heads if isinstance(head, MaskHead)]
     for what, found, wanted in [
         ("channels of pixel_mean", len(config.pixel_mean), detector.backbone.channels),
         ("channels of pixel_std", len(config.pixel_std), detector.backbone.channels),

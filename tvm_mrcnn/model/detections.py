@@ -42,6 +42,8 @@ def detections(scene: Scene, stage: BoxStage, head: Tensor, proposals: Rois, pro
 
 def masked(scene: Scene, found: Found) -> Found:
     """The detections that get a mask."""
+    if scene.every_mask:
+        return found
     return _first(scene, scene.request.masked(found.rois.count), found.rois.tensor, found.scores, found.labels)
 
 

@@ -8,6 +8,7 @@ from tvm_mrcnn.graph.precision import Precision
 from tvm_mrcnn.model import box_head, detections, parts, rpn
 from tvm_mrcnn.model.paste import paste
 from tvm_mrcnn.model.request import Request
+from tvm_mrcnn.model.semantics import with_semantics
 from tvm_mrcnn.spec import ModelSpec
 from tvm_mrcnn.spec.heads.masks import MASKS
 
@@ -21,6 +22,7 @@ def build(
     """
     graph, detector = Graph(kernels), spec.detector
     layers = Layers(graph, spec.config, spec.weights, precision)
+    every_mask = any(MASKS in head.inputs for head in detector.heads)
     with graph.function():
         graph.stage = "resize"
         request = Request(graph, spec.config, detector.stages[-1].classes)
@@ -28,21 +30,24 @@ def build(
         graph.stage = "backbone"
         stages = parts.backbone(detector.backbone, layers, image)
         graph.stage = "fpn"
-        scene = parts.Scene(layers, request, parts.neck(detector.neck, layers, stages))
+        scene = parts.Scene(layers, request, parts.neck(detector.neck, layers, stages), every_mask=every_mask)
         graph.stage = "rpn"
         rpn_outputs = rpn.heads(scene, detector.rpn)
         graph.stage = "proposals"
         proposals = rpn.proposals(scene, rpn_outputs)
+        scene = with_semantics(scene, detector.semantics) if detector.semantics else scene
         graph.stage = "box head"
-        head = box_head.predict(scene, detector.stages[0], proposals)
+        head, refined = box_head.cascade(scene, detector.stages, proposals)
         graph.stage = "detections"
-        found = detections.detections(scene, detector.stages[-1], head.tensor, proposals)
-        boxes = detections.original_boxes(scene, found)
+        found = detections.detections(scene, detector.stages[-1], head.tensor, refined)
         for part in detector.heads:
             found = parts.head(part, scene, found)
         graph.stage = "paste"
+        boxes = detections.original_boxes(scene, found)
         outputs = {"boxes": boxes, "scores": found.scores, "class_ids": found.labels, **found.added}
         if MASKS in outputs:
+            if every_mask:
+                outputs[MASKS] = graph.first_rows(outputs[MASKS], request.masked(found.rois.count))
             outputs |= paste(scene, outputs[MASKS], boxes)
         outputs["proposal_cutoff"] = proposals.cutoff
 

@@ -9,6 +9,7 @@ from tvm_mrcnn.graph.builder import Tensor
 from tvm_mrcnn.graph.layers import Layers, Map
 from tvm_mrcnn.model.request import Request
 from tvm_mrcnn.ops.compute import Expr
+from tvm_mrcnn.spec.pooler import Pooler
 
 
 class Pooled(NamedTuple):
@@ -55,6 +56,8 @@ class Scene:
     layers: Layers
     request: Request
     pyramid: Pyramid
+    added: Pooler | None = None  # what it pools is added to every head's input
+    every_mask: bool = False  # a head reads the masks, so they are made even for a call that wants none
 
 
 @functools.singledispatch

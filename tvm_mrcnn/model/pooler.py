@@ -13,6 +13,14 @@ from tvm_mrcnn.spec.pooler import Branches, Pooler
 
 
 def pool(scene: Scene, pooler: Pooler, rois: Rois) -> Map:
+    x = _pool(scene, pooler, rois)
+    if scene.added is None:
+        return x
+    added = scene.layers.average(_pool(scene, scene.added, rois), scene.added.size // pooler.size)
+    return scene.layers.add(Layer(f"{pooler.head}.pool.sum"), x, added)
+
+
+def _pool(scene: Scene, pooler: Pooler, rois: Rois) -> Map:
     layers, config, graph, side = scene.layers, scene.layers.config, scene.layers.graph, pooler.size
     maps, scales, bounds = scene.pyramid.pooled_by(pooler.head, config.roi_level_bounds)
     levels = Levels(bounds, config.inclusive_boxes)

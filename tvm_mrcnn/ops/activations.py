@@ -31,7 +31,7 @@ def _between(x: Expr, low: float, high: float) -> Expr:
     return tirx.min(tirx.max(x, f32(low)), f32(high))
 
 
-def _exp(x: Expr) -> Expr:
+def exp(x: Expr) -> Expr:
     """Within 3e-7, relatively, and saturating at the ends of float32's range."""
 
     def scaled(x: Expr, n: Expr) -> Expr:
@@ -68,6 +68,6 @@ FURTHER: dict[str, Callable[[Expr], Expr]] = {
     "relu6": lambda x: _between(x, 0, 6),
     "hardsigmoid": _hardsigmoid,
     "hardswish": lambda value: let(value, lambda x: x * _hardsigmoid(x)),
-    "silu": lambda value: let(value, lambda x: x / (_exp(-x) + 1.0)),
+    "silu": lambda value: let(value, lambda x: x / (exp(-x) + 1.0)),
     "gelu": lambda value: let(value, _gelu),
 }

@@ -44,7 +44,7 @@ State = Mapping[str, torch.Tensor]
 _FIXED_SETTINGS = (
     "resize_rule interpolation channel_order pixel_range stride_in_1x1 anchor_step rpn_level_post_nms_top_n "
     "rpn_min_size_strict inclusive_boxes clamp_shrinking box_pool_aligned mask_pool_aligned box_min_size keep_ties "
-    "clip_output first_class_id mask_paste stage_strides stage_dilations class_agnostic_nms soft_nms"
+    "clip_output first_class_id mask_paste average_shortcuts stage_strides stage_dilations class_agnostic_nms soft_nms"
 )
 
 
@@ -153,10 +153,10 @@ def module_names(spec: ModelSpec) -> dict[str, str]:
     else:
         add(box.fcs, "roi_heads.box_head.{}", len(box.convs) + 1, 2)
     for mask in masks:
-        add(mask.convs, "roi_heads.mask_head.{}.0")
+        add(mask.stages[0].convs, "roi_heads.mask_head.{}.0")
         names |= {
-            mask.upsample: "roi_heads.mask_predictor.conv5_mask",
-            mask.logits: "roi_heads.mask_predictor.mask_fcn_logits",
+            mask.stages[0].upsample: "roi_heads.mask_predictor.conv5_mask",
+            mask.stages[0].logits: "roi_heads.mask_predictor.mask_fcn_logits",
         }
     for pooler in (box.pooler, *(mask.pooler for mask in masks)):
         if pooler.per_level:

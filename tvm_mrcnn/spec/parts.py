@@ -66,6 +66,10 @@ class Head(Protocol):
     def summary(self) -> str: ...
 
     @property
+    def inputs(self) -> tuple[str, ...]:
+        """The names of the earlier heads' outputs that it reads."""
+
+    @property
     def outputs(self) -> tuple[str, ...]:
         """The names of those that it adds."""
 

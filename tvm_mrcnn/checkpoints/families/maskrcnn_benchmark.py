@@ -43,6 +43,8 @@ _SETTINGS = {
     "pixel_std": "INPUT.PIXEL_STD",
     "stride_in_1x1": "MODEL.RESNETS.STRIDE_IN_1X1",
     "deform_modulated": "MODEL.RESNETS.WITH_MODULATED_DCN",
+    "norm_groups": "MODEL.GROUP_NORM.NUM_GROUPS",
+    "norm_eps": "MODEL.GROUP_NORM.EPSILON",
     "anchor_sizes": "MODEL.RPN.ANCHOR_SIZES",
     "aspect_ratios": "MODEL.RPN.ASPECT_RATIOS",
     "rpn_pre_nms_top_n": "MODEL.RPN.PRE_NMS_TOP_N_TEST",
@@ -65,16 +67,17 @@ _SUPPORTED: dict[str, tuple[Any, ...]] = {
     "MODEL.RETINANET_ON": (False,),
     "MODEL.RPN_ONLY": (False,),
     "MODEL.KEYPOINT_ON": (False,),
-    "MODEL.RESNETS.TRANS_FUNC": ("BottleneckWithFixedBatchNorm",),
-    "MODEL.RESNETS.STEM_FUNC": ("StemWithFixedBatchNorm",),
+    "MODEL.RESNETS.TRANS_FUNC": ("BottleneckWithFixedBatchNorm", "BottleneckWithGN"),
+    "MODEL.RESNETS.STEM_FUNC": ("StemWithFixedBatchNorm", "StemWithGN"),
     "MODEL.RESNETS.RES5_DILATION": (1,),
-    "MODEL.FPN.USE_GN": (False,),
+    "MODEL.FPN.USE_GN": (False, True),
+    "MODEL.GROUP_NORM.DIM_PER_GP": (-1,),
     "MODEL.FPN.USE_RELU": (False,),
     "MODEL.RPN.RPN_HEAD": ("SingleConvRPNHead",),
-    "MODEL.ROI_BOX_HEAD.USE_GN": (False,),
+    "MODEL.ROI_BOX_HEAD.USE_GN": (False, True),
     "MODEL.ROI_BOX_HEAD.DILATION": (1,),
     "MODEL.ROI_MASK_HEAD.PREDICTOR": ("MaskRCNNC4Predictor",),
-    "MODEL.ROI_MASK_HEAD.USE_GN": (False,),
+    "MODEL.ROI_MASK_HEAD.USE_GN": (False, True),
     "MODEL.ROI_MASK_HEAD.DILATION": (1,),
     "TEST.BBOX_AUG.ENABLED": (False,),
 }
@@ -90,12 +93,26 @@ _OTHER_KEYS = (
 )
 _SECTIONS = "BACKBONE RESNETS FPN RPN ROI_HEADS ROI_BOX_HEAD ROI_MASK_HEAD"
 _TWO_LAYERS, _CONVOLUTIONS = "FPN2MLPFeatureExtractor", "FPNXconv1fcFeatureExtractor"
+_GROUP_NORMS = {
+    "RESNETS.STEM_FUNC": "stem",
+    "RESNETS.TRANS_FUNC": "stage",
+    "FPN.USE_GN": "fpn",
+    "ROI_BOX_HEAD.USE_GN": "box",
+    "ROI_MASK_HEAD.USE_GN": "mask",
+}
 _C4_HEAD = "ResNet50Conv5ROIFeatureExtractor"
 
 
 def _keys(state: Mapping[str, np.ndarray]) -> KeyMap:
     box = "roi_heads.box.feature_extractor"
-    positions = range(0, count(state, rf"{box}\.xconvs\.(\d{{1,3}})\."), 2)  # a ReLU follows each
+    step = 3 if f"{box}.xconvs.1.weight" in state else 2  # a ReLU follows each convolution, or its GroupNorm
+    positions = range(0, count(state, rf"{box}\.xconvs\.(\d{{1,3}})\."), step)
+    either = [
+        ("backbone.fpn.fpn_inner{s+1}", "fpn.lateral{s}"),
+        ("backbone.fpn.fpn_layer{s+1}", "fpn.output{s}"),
+        (box + ".fc{i+6}", "box.fc{i}"),
+        ("roi_heads.mask.feature_extractor.mask_fcn{i+1}", "mask.conv{i}"),
+    ]
     return KeyMap(
         ("backbone.body.stem.conv1", "stem"),
         ("backbone.body.stem.bn1", "stem.norm"),
@@ -105,16 +122,19 @@ def _keys(state: Mapping[str, np.ndarray]) -> KeyMap:
         ("backbone.body.layer{s+1}.{b}.bn{i}", "stage{s}.{b}.conv{i}.norm"),
         ("backbone.body.layer{s+1}.{b}.downsample.0", "stage{s}.{b}.shortcut"),
         ("backbone.body.layer{s+1}.{b}.downsample.1", "stage{s}.{b}.shortcut.norm"),
-        ("backbone.fpn.fpn_inner{s+1}", "fpn.lateral{s}"),
-        ("backbone.fpn.fpn_layer{s+1}", "fpn.output{s}"),
+        # With GroupNorm, each of these is a sequence of two layers.
+        *(
+            (theirs + at, ours + tail)
+            for at, tail in (("", ""), (".0", ""), (".1", ".norm"))
+            for theirs, ours in either
+        ),
         ("rpn.head.conv", "rpn.conv0"),
         ("rpn.head.cls_logits", "rpn.objectness"),
         ("rpn.head.bbox_pred", "rpn.deltas"),
         *((f"{box}.xconvs.{position}", f"box.conv{i}") for i, position in enumerate(positions)),
-        (box + ".fc{i+6}", "box.fc{i}"),
+        *((f"{box}.xconvs.{position + 1}", f"box.conv{i}.norm") for i, position in enumerate(positions) if step == 3),
         ("roi_heads.box.predictor.cls_score", "box.scores"),
         ("roi_heads.box.predictor.bbox_pred", "box.deltas"),
-        ("roi_heads.mask.feature_extractor.mask_fcn{i+1}", "mask.conv{i}"),
         ("roi_heads.mask.predictor.conv5_mask", "mask.upsample"),
         ("roi_heads.mask.predictor.mask_fcn_logits", "mask.logits"),
     )
@@ -130,6 +150,9 @@ def _read_settings(settings: Settings, layers: Layers, checkpoint: Checkpoint, p
         config = yaml_file.read_file(path)
         _refuse_unsupported(config, strides)
         _check_claims(config, layers)
+        for key, pattern in _GROUP_NORMS.items():
+            if config.get(f"MODEL.{key}") in (True, "StemWithGN", "BottleneckWithGN"):
+                Claims(config, layers).group_norms(f"MODEL.{key}", "GroupNorm", pattern)
         _copy_settings(settings, config, strides)
     if "rpn_post_nms_top_n" in settings.overrides and "rpn_level_post_nms_top_n" not in settings.overrides:
         # Otherwise the limit on each level would quietly hold a raised total down.

@@ -1,4 +1,4 @@
-"""MMDetection 2.x and 3.x: MaskRCNN and FasterRCNN with StandardRoIHead."""
+"""MMDetection 2.x and 3.x: their key names, and where their settings and class names are."""
 
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -8,13 +8,14 @@ import numpy as np
 
 from tvm_mrcnn.checkpoints.configs import python_file
 from tvm_mrcnn.checkpoints.configs.values import Section
-from tvm_mrcnn.checkpoints.families import mmdet_model, mmdet_pipeline
-from tvm_mrcnn.checkpoints.family import Family, centred, first_pyramid_stage
+from tvm_mrcnn.checkpoints.families import mmdet_backbones, mmdet_heads, mmdet_model, mmdet_pipeline
+from tvm_mrcnn.checkpoints.family import Family, centred
 from tvm_mrcnn.checkpoints.formats.state import Checkpoint
 from tvm_mrcnn.checkpoints.keymap import KeyMap
 from tvm_mrcnn.checkpoints.layers import Layers
 from tvm_mrcnn.checkpoints.settings import Settings
 from tvm_mrcnn.errors import CheckpointError
+from tvm_mrcnn.spec.layer import count
 
 # Those of its stock R50-FPN config.
 _CONVENTIONS = {
@@ -37,17 +38,15 @@ _CONVENTIONS = {
 }
 
 
+_CASCADE_WEIGHTS = [[1 / std for std in (xy, xy, wh, wh)] for xy, wh in ((0.05, 0.1), (0.033, 0.067))]
+
+
 def _keys(state: Mapping[str, np.ndarray]) -> KeyMap:
-    first = first_pyramid_stage(state, r"backbone\.layer(\d+)\.", r"neck\.lateral_convs\.(\d+)\.")
+    backbone = mmdet_backbones.of_state(state)
+    first = max(0, backbone.stages(state) - (count(state, r"neck\.lateral_convs\.(\d+)\.") or backbone.stages(state)))
+    cascade = any(key.startswith("roi_head.bbox_head.0.") for key in state)
     return KeyMap(
-        ("backbone.conv1", "stem"),
-        ("backbone.bn1", "stem.norm"),
-        ("backbone.layer{s+1}.{b}.conv{i}", "stage{s}.{b}.conv{i}"),
-        ("backbone.layer{s+1}.{b}.conv{i}.conv_offset", "stage{s}.{b}.conv{i}.offset"),
-        ("backbone.layer{s+1}.{b}.conv{i}_offset", "stage{s}.{b}.conv{i}.offset"),  # the older name
-        ("backbone.layer{s+1}.{b}.bn{i}", "stage{s}.{b}.conv{i}.norm"),
-        ("backbone.layer{s+1}.{b}.downsample.0", "stage{s}.{b}.shortcut"),
-        ("backbone.layer{s+1}.{b}.downsample.1", "stage{s}.{b}.shortcut.norm"),
+        *backbone.keys(state),
         *_conv_module("neck.lateral_convs.{i}", f"fpn.lateral{{i+{first}}}"),
         *_conv_module("neck.fpn_convs.{i}", f"fpn.output{{i+{first}}}"),
         ("rpn_head.rpn_conv", "rpn.conv0"),
@@ -55,19 +54,34 @@ def _keys(state: Mapping[str, np.ndarray]) -> KeyMap:
         ("rpn_head.rpn_cls", "rpn.objectness"),
         ("rpn_head.rpn_reg", "rpn.deltas"),
         *_pooling("roi_head.bbox_roi_extractor", "box"),
-        *_conv_module("roi_head.bbox_head.shared_convs.{i}", "box.conv{i}"),
-        ("roi_head.bbox_head.shared_fcs.{i}", "box.fc{i}"),
-        ("roi_head.bbox_head.fc_cls", "box.scores"),
-        ("roi_head.bbox_head.fc_reg", "box.deltas"),
         *_pooling("roi_head.mask_roi_extractor", "mask"),
-        *_conv_module("roi_head.mask_head.convs.{i}", "mask.conv{i}"),
-        ("roi_head.mask_head.upsample", "mask.upsample"),
-        ("roi_head.mask_head.conv_logits", "mask.logits"),
+        *mmdet_backbones.block_keys(state, "roi_head.shared_head.layer4", "shared"),
+        *([*_heads(".0", ""), *_heads(".{n}", "{n}")] if cascade else _heads("", "")),
+        *_conv_module("roi_head.semantic_head.lateral_convs.{i}", "semantic.lateral{i}"),
+        *_conv_module("roi_head.semantic_head.convs.{i}", "semantic.conv{i}"),
+        *_conv_module("roi_head.semantic_head.conv_embedding", "semantic.embedding"),
+        ("roi_head.mask_iou_head.convs.{i}", "mask_score.conv{i}"),
+        ("roi_head.mask_iou_head.fcs.{i}", "mask_score.fc{i}"),
+        ("roi_head.mask_iou_head.fc_mask_iou", "mask_score.ious"),
     )
 
 
+def _heads(index: str, number: str) -> list[tuple[str, str]]:
+    box, mask = f"roi_head.bbox_head{index}", f"roi_head.mask_head{index}"
+    return [
+        *_conv_module(f"{box}.shared_convs.{{i}}", f"box{number}.conv{{i}}"),
+        (f"{box}.shared_fcs.{{i}}", f"box{number}.fc{{i}}"),
+        (f"{box}.fc_cls", f"box{number}.scores"),
+        (f"{box}.fc_reg", f"box{number}.deltas"),
+        *_conv_module(f"{mask}.convs.{{i}}", f"mask{number}.conv{{i}}"),
+        *_conv_module(f"{mask}.conv_res", f"mask{number}.inflow"),
+        (f"{mask}.upsample", f"mask{number}.upsample"),
+        (f"{mask}.conv_logits", f"mask{number}.logits"),
+    ]
+
+
 def _conv_module(source: str, canonical: str) -> list[tuple[str, str]]:
-    return [(f"{source}.conv", canonical), (f"{source}.bn", f"{canonical}.norm")]
+    return [(f"{source}.conv", canonical), *((f"{source}.{norm}", f"{canonical}.norm") for norm in ("bn", "gn"))]
 
 
 def _pooling(extractor: str, head: str) -> list[tuple[str, str]]:
@@ -81,9 +95,11 @@ def _pooling(extractor: str, head: str) -> list[tuple[str, str]]:
 def _read_settings(settings: Settings, layers: Layers, checkpoint: Checkpoint, path: Path | None) -> None:
     if any(key.startswith("bbox_head.fc_cls.") for key in checkpoint.state):
         raise CheckpointError("This is a checkpoint of MMDetection 1.x, whose box conventions are not supported.")
-    settings.assume(roi_level_bounds=mmdet_model.level_bounds(56, settings.detector.neck.pooled))
+    settings.assume(roi_level_bounds=mmdet_heads.level_bounds(56, settings.detector.neck.pooled))
+    settings.assume(average_shortcuts=mmdet_backbones.has_averaging_shortcuts(checkpoint.state))
     config = _config(checkpoint.meta, path)
     if config is None:
+        settings.assume(cascade_delta_weights=_CASCADE_WEIGHTS[: len(settings.detector.stages) - 1])
         settings.notes.append(
             "With no --config and none in the checkpoint, the settings are those of MMDetection's stock R50-FPN "
             "config. A caffe-style model needs its own."
@@ -123,7 +139,8 @@ def _level_anchors(sizes: Sequence[float], ratios: Sequence[float], stride: int)
 FAMILY = Family(
     name="mmdet",
     keys=_keys,
-    other_keys=r"data_preprocessor\.(mean|std)",
+    # Training alone uses the semantic logits, and nothing flows into the first mask head.
+    other_keys=r"data_preprocessor\.(mean|std)|roi_head\.(semantic_head\.conv_logits|mask_head\.0\.conv_res)\..*",
     background_first=False,
     conventions=_CONVENTIONS,
     read_settings=_read_settings,

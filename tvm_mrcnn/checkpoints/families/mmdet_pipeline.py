@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from tvm_mrcnn.checkpoints.configs.values import Section, UnreadableError
-from tvm_mrcnn.checkpoints.families.mmdet_model import check_keys
+from tvm_mrcnn.checkpoints.families.mmdet_sections import check_keys
 from tvm_mrcnn.checkpoints.settings import Settings
 from tvm_mrcnn.errors import CheckpointError
 

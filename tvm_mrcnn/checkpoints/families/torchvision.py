@@ -1,4 +1,4 @@
-"""torchvision's MaskRCNN and FasterRCNN, v1 and v2. They have no config: ModelConfig's defaults are theirs."""
+"""torchvision's Mask, Faster and Keypoint R-CNN. They have no config: ModelConfig's defaults are theirs."""
 
 import re
 from collections.abc import Mapping, Sequence
@@ -16,6 +16,7 @@ from tvm_mrcnn.spec.layer import count, indices
 
 # Below this variance, an epsilon of 1e-5 rather than 0 changes a channel by more than 0.5%.
 _SMALL_VARIANCE = 1e-3
+_KEYPOINT_CONV = r"roi_heads\.keypoint_head\.(\d{1,3})\."  # a ReLU follows each
 
 
 def _keys(state: Mapping[str, np.ndarray]) -> KeyMap:
@@ -38,6 +39,11 @@ def _keys(state: Mapping[str, np.ndarray]) -> KeyMap:
         *_block("roi_heads.mask_head.{i}", "mask.conv{i}"),
         ("roi_heads.mask_predictor.conv5_mask", "mask.upsample"),
         ("roi_heads.mask_predictor.mask_fcn_logits", "mask.logits"),
+        *(
+            (f"roi_heads.keypoint_head.{2 * i}", f"keypoint.conv{i}")
+            for i in range((count(state, _KEYPOINT_CONV) + 1) // 2)
+        ),
+        ("roi_heads.keypoint_predictor.kps_score_lowres", "keypoint.logits"),
         # Before 0.13:
         ("backbone.fpn.inner_blocks.{i}", f"fpn.lateral{{i+{first}}}"),
         ("backbone.fpn.layer_blocks.{i}", f"fpn.output{{i+{first}}}"),
@@ -72,6 +78,11 @@ def _read_settings(settings: Settings, layers: Layers, checkpoint: Checkpoint, c
         settings.required_layers.add("box.fc1")
     else:  # its position tells how many convolutions come before it
         settings.required_layers.update(f"box.conv{i}" for i in range(int(first_fc) - 1))
+    # A popular recipe replaces the box predictor alone. The labels then pick from the mask predictor's first rows.
+    if 1 < (rows := settings.detector.classes + 1) < (masks := (*layers.shape("mask.logits"), 0)[0]):
+        settings.notes.append(f"The mask predictor has {masks} rows; as in torchvision, the first {rows} are used.")
+        for part in ("weight", "bias"):
+            layers.change(r"mask\.logits", lambda array: array[:rows] if array.ndim else array, part)
     if not settings.is_stated("bn_eps"):
         _warn_of_epsilon(settings, layers)
 

@@ -1,4 +1,4 @@
-"""Taking apart a live torchvision MaskRCNN or FasterRCNN.
+"""Taking apart a live torchvision MaskRCNN, FasterRCNN or KeypointRCNN.
 
 The backbone is exported, so it can be anything. The other parts are replaced by our own stages, so each must be
 torchvision's own: a part that could behave otherwise is refused by name.
@@ -16,6 +16,7 @@ from torch import nn
 from torch.export import Dim, ExportedProgram
 from torchvision.models.detection import _utils, anchor_utils, faster_rcnn, mask_rcnn, roi_heads, rpn, transform
 from torchvision.models.detection.generalized_rcnn import GeneralizedRCNN
+from torchvision.models.detection.keypoint_rcnn import KeypointRCNNPredictor
 from torchvision.ops import FrozenBatchNorm2d, MultiScaleRoIAlign
 
 from tvm_mrcnn.checkpoints.class_names import ClassNames
@@ -57,8 +58,9 @@ def load(model: Any, overrides: Mapping[str, Any], class_names: ClassNames) -> M
     parts = Parts()
     for path, kind in _STAGES.items():
         _is_plain(_part(model, path), kind, path or "the model", parts)
-    if model.roi_heads.mask_roi_pool is not None:
-        _is_plain(model.roi_heads.mask_roi_pool, MultiScaleRoIAlign, "roi_heads.mask_roi_pool", parts)
+    heads = ["box", *["mask"] * model.roi_heads.has_mask(), *["keypoint"] * model.roi_heads.has_keypoint()]
+    for path in (f"roi_heads.{head}_roi_pool" for head in heads[1:]):
+        _is_plain(_part(model, path), MultiScaleRoIAlign, path, parts)
     _refuse(parts)
     _read_settings(model, parts)
     _read_heads(model, parts)
@@ -72,7 +74,7 @@ def load(model: Any, overrides: Mapping[str, Any], class_names: ClassNames) -> M
     if len(names) != len(backbone.outputs):
         raise CheckpointError("The backbone must return one map, or a dictionary of maps.")
     heights = [_hint(node.meta["val"].shape[2]) for node in program.graph.output_node().args[0]]  # type: ignore[union-attr]
-    for head in ("box", "mask")[: 1 + model.roi_heads.has_mask()]:
+    for head in heads:
         _read_pooling(head, getattr(model.roi_heads, f"{head}_roi_pool"), names, [h / size for h in heights], parts)
     _refuse(parts)
     return parts.spec(backbone, overrides, class_names, {"family": "live torchvision", "weights": None, "config": None})
@@ -116,8 +118,6 @@ def _read_settings(model: Any, parts: Parts) -> None:
     resizing, proposals, heads = model.transform, model.rpn, model.roi_heads
     if resizing.fixed_size is not None:
         parts.problems.append(("fixed_size", "transform"))
-    if heads.has_keypoint():
-        parts.problems.append(("a keypoint head", "roi_heads"))
     for path in ("rpn.box_coder", "roi_heads.box_coder"):
         if not math.isclose(_part(model, path).bbox_xform_clip, math.log(1000 / 16)):
             parts.problems.append(("another bbox_xform_clip", path))
@@ -162,6 +162,13 @@ def _read_heads(model: Any, parts: Parts) -> None:
     parts.add_head("box", row("roi_heads.box_head"), predictors)
     if model.roi_heads.has_mask() and (layers := row("roi_heads.mask_head", "roi_heads.mask_predictor")):
         parts.add_head("mask", layers[:-1], {"logits": layers[-1]})
+    path = "roi_heads.keypoint_predictor"
+    if model.roi_heads.has_keypoint() and _is_plain(
+        predictor := _part(model, path), KeypointRCNNPredictor, path, parts
+    ):
+        if predictor.up_scale != 2:
+            parts.problems.append(("another up_scale", path))
+        parts.add_head("keypoint", row("roi_heads.keypoint_head"), ends(path, logits="kps_score_lowres"))
 
 
 def _leaves(module: Any, path: str, parts: Parts) -> Iterator[tuple[str, Any]]:
@@ -206,7 +213,7 @@ def _layers(leaves: list[tuple[str, Any]], parts: Parts) -> list[Layer]:
 def _layer(leaf: Any, path: str, parts: Parts) -> Layer:
     kind = "fc" if isinstance(leaf, nn.Linear) else "conv" if isinstance(leaf, nn.Conv2d) else "upsample"
     if kind != "fc":
-        side, step = (2, 2) if kind == "upsample" else (leaf.kernel_size[0] | 1, 1)
+        side, step = (4 if leaf.kernel_size[0] == 4 else 2, 2) if kind == "upsample" else (leaf.kernel_size[0] | 1, 1)
         margin = (side - 1) // 2
         wanted: dict[str, list[Any]] = {
             "kernel_size": [(side, side)],

@@ -26,7 +26,9 @@ def stage(layers: Layers, x: Map, blocks: Iterable[Block]) -> Map:
         strided, y = 0 if len(hidden) == 1 or layers.config.stride_in_1x1 else 1, x
         for index, layer in enumerate(hidden):
             y = layers.conv(y, layer, "relu", stride=block.stride if index == strided else 1, dilation=block.dilation)
-        if block.shortcut:
+        if block.shortcut and layers.config.average_shortcuts:
+            x = layers.conv(layers.average(x, block.stride), block.shortcut)
+        elif block.shortcut:
             x = layers.conv(x, block.shortcut, stride=block.stride)
         x = layers.conv(y, last, "relu", plus=x)
     return x
