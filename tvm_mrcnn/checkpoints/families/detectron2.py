@@ -62,7 +62,6 @@ _CONVENTIONS = {
     "mask_paste": "sampled",
 }
 _SETTINGS = {
-    "min_size": "INPUT.MIN_SIZE_TEST",
     "max_size": "INPUT.MAX_SIZE_TEST",
     "pixel_mean": "MODEL.PIXEL_MEAN",
     "pixel_std": "MODEL.PIXEL_STD",
@@ -166,6 +165,10 @@ def _copy_settings(settings: Settings, config: Section, strides: Sequence[int], 
     settings.assume(rpn_pre_nms_top_n=6000, deform_modulated=False)
     settings.assume(anchor_sizes=[(32, 64, 128, 256, 512)] * len(strides))
     settings.copy_from(config, **_SETTINGS)
+    if "min_size" not in settings.overrides and config.get("INPUT.MIN_SIZE_TEST") == 0:  # no resizing
+        settings.read("scale", lambda: 1)
+    else:
+        settings.copy_from(config, min_size="INPUT.MIN_SIZE_TEST")
     settings.read("channel_order", lambda: "bgr" if config.get("INPUT.FORMAT", "BGR") == "BGR" else "rgb")
 
     last_stage = f"res{len(settings.detector.backbone.strides) + 1}"

@@ -81,9 +81,9 @@ def _read_test_cfg(settings: Settings, test: Section) -> None:
     # nms_post, max_num, nms_thr and iou_thr are the names in early 2.x.
     check_keys(rpn, "nms_pre max_per_img max_num nms_post nms nms_thr min_bbox_size", nms_across_levels=False)
     check_keys(rcnn, "score_thr nms max_per_img mask_thr_binary")
-    for nms in (rpn.section("nms"), rcnn.section("nms")):
-        nms.allow_kind("nms")
-        check_keys(nms, "iou_threshold iou_thr split_thr", class_agnostic=False, offset=0)
+    rpn.section("nms").allow_kind("nms")
+    check_keys(rpn.section("nms"), "iou_threshold iou_thr split_thr", class_agnostic=False, offset=0)
+    _read_nms(settings, rcnn.section("nms"))
     settings.copy_from(
         rpn,
         rpn_pre_nms_top_n="nms_pre",
@@ -98,3 +98,15 @@ def _read_test_cfg(settings: Settings, test: Section) -> None:
         max_detections="max_per_img",
         mask_threshold="mask_thr_binary",
     )
+
+
+def _read_nms(settings: Settings, nms: Section) -> None:
+    free = "iou_threshold iou_thr split_thr class_agnostic"
+    if nms.allow_kind("nms", "soft_nms") == "soft_nms":
+        free += " method sigma min_score"
+        nms.allow("method", "linear", "gaussian", "naive")
+        settings.assume(nms_threshold=0.3)
+        settings.read("soft_nms", lambda: nms.get("method", "linear"))
+        settings.copy_from(nms, soft_nms_sigma="sigma", soft_nms_min_score="min_score")
+    check_keys(nms, free, offset=0)
+    settings.copy_from(nms, class_agnostic_nms="class_agnostic")
