@@ -6,8 +6,10 @@ import textwrap
 from pathlib import Path
 from typing import Any
 
+from tvm_mrcnn import targets
 from tvm_mrcnn.artifact import Manifest
 from tvm_mrcnn.compiler.build import Model
+from tvm_mrcnn.quantization.reduction import precisions
 from tvm_mrcnn.spec import ModelSpec
 from tvm_mrcnn.system.terminal import printable
 
@@ -21,6 +23,8 @@ def describe(spec: Model, manifest: Manifest, folder: Path) -> str:
         ("Target", f"{target['name']}: {target['machine']}, {manifest.precision}, {_instructions(manifest)}"),
         ("Kernels", f"{kernels}, of which {manifest.tuned_kernels} tuned"),
     ]
+    if manifest.precision == "fp32" and "int16" in precisions(targets.resolve(target["name"])):
+        build.append(("Faster", "--precision int16 is faster on this target, and needs no calibration"))
     if isinstance(spec, ModelSpec):
         rows = [*_model(spec), *build, *_calibration(manifest), *(("Assumed", sentence) for sentence in spec.assumed)]
         command = f"tvm-mrcnn predict {shlex.quote(str(folder))} IMAGE --draw drawn"

@@ -17,7 +17,7 @@ from tvm_mrcnn.config import ModelConfig
 from tvm_mrcnn.errors import InputError
 from tvm_mrcnn.model import detector
 from tvm_mrcnn.quantization.policy import Reduced
-from tvm_mrcnn.quantization.reduction import Reduction, check_calibration, precisions
+from tvm_mrcnn.quantization.reduction import Reduction, plan_for_arrays, precisions
 from tvm_mrcnn.spec import ModelSpec
 
 if TYPE_CHECKING:
@@ -119,11 +119,9 @@ def build_artifact(
     calibrate: Path | None = None,
 ) -> artifact.Manifest:
     if not isinstance(spec, ModelSpec):
-        if precision != "fp32":
-            raise InputError(f"A graph of arrays cannot be compiled at {precision}. Use --precision fp32.")
-        check_calibration(precision, calibrate)
+        plan = plan_for_arrays(precision, calibrate)
         with artifact.replacing(out) as folder:
-            return _write(spec, target, precision, folder, None, progress, (), records, notice)
+            return _write(spec, target, precision, folder, plan, progress, (), records, notice)
     host, reduction = targets.resolve("llvm"), Reduction(spec, precision, calibrate, notice)
     side_build = functools.partial(_write, spec)
 
@@ -160,7 +158,7 @@ def _write(
         program = detector.build(spec, dispatcher, extra_outputs, reduced)
         config, names, inputs, outputs = spec.config, spec.class_names, program.inputs, program.outputs
     else:
-        program, config, names, inputs, outputs = spec.program(dispatcher), ModelConfig(), (), [], []
+        program, config, names, inputs, outputs = spec.program(dispatcher, reduced), ModelConfig(), (), [], []
     for text in dispatcher.notices:
         notice(text)
     progress(f"Generating code for {len({call['kernel'] for call in program.calls})} kernels")

@@ -8,7 +8,7 @@ from typing import Any
 from tvm import tirx
 
 from tvm_mrcnn.compiler import logs
-from tvm_mrcnn.compiler.knobs import knobs_of, space_of
+from tvm_mrcnn.compiler.knobs import Superseded, knobs_of, space_of
 from tvm_mrcnn.ops.compute import Compute
 from tvm_mrcnn.ops.kernel import Kernel
 from tvm_mrcnn.schedules import backend_for
@@ -66,6 +66,8 @@ class Dispatcher:
             try:
                 beaten = self._templates.default_knobs(op, record.rows, self._target)
                 kernel = self._built(op, knobs_of(record, beaten, space_of(op, beaten, self._target)))
+            except Superseded:
+                continue
             except ValueError as error:
                 self._misfits[id(record)] = str(error)
             else:

@@ -104,6 +104,7 @@ class Layers:
             deformation=deformed[0] if deformed else None,
             fixed_size=(x.height, x.width) if isinstance(x.height, int) and isinstance(x.width, int) else None,
             dense_channels=not x.padded,
+            rectified=x.rectified,
         )
         storage, added = self.precision.storage(layer, activation, op.outputs), plus.storage if plus else FLOAT
         op, weights = self.precision.convolution(layer, op, (weight, bias), x.storage, added, storage)
