@@ -28,6 +28,7 @@ class Template:
     build: Callable[[Any, Any, Target], Kernel]  # raises ValueError for knobs that do not fit
     default_knobs: Callable[[Any, int, Target], Knobs | None] = lambda op, rows, target: None  # for the usual rows
     candidates: Callable[[Any, Target], Space] = lambda op, target: {}
+    suits: Callable[[Target], bool] = lambda target: True  # a fused operator may need more than its parts do
 
 
 class Backend(Protocol):
@@ -61,10 +62,10 @@ class Templates:
     def build_plain(self, compute: Compute, target: Target) -> tirx.PrimFunc:
         return self.backend.build_plain(compute, target)
 
-    def serves(self, kind: type) -> bool:
-        return kind in self.backend.TEMPLATES
+    def serves(self, kind: type, target: Target) -> bool:
+        return kind in self.backend.TEMPLATES and self.backend.TEMPLATES[kind].suits(target)
 
     def _of(self, op: object, target: Target) -> Template:
-        if not self.serves(type(op)):
+        if not self.serves(type(op), target):
             raise NotImplementedError(f"no {target.device} template for {op}")
         return self.backend.TEMPLATES[type(op)]

@@ -7,6 +7,7 @@ from tvm import tirx
 
 from tvm_mrcnn.ops.compute import Expr, i64
 from tvm_mrcnn.schedules.cuda.code import Code, i32
+from tvm_mrcnn.targets import Target
 
 MATRIX_LOADS, ASYNC_COPIES = 75, 80  # the first architectures with `ldmatrix` and `mma.sync`, and with `cp.async`
 
@@ -64,6 +65,10 @@ PTX void ptx_mma(float* sums, const half* left, const half* right) {
 #endif
 }
 """
+
+
+def loads_matrices(target: Target) -> bool:
+    return min(target.gpu_architectures) >= MATRIX_LOADS
 
 
 def has_async_copies() -> Expr:

@@ -165,7 +165,7 @@ def test_any_misshapen_weight_is_refused():
         ({"rpn.head.cls_logits.bias": np.array([0, np.nan, 0])}, r"NaN or infinity: rpn\.head\.cls_logits\.bias"),
         ({"rpn.head.cls_logits.bias": np.zeros(3, np.int8)}, "not floating-point"),
         (
-            {k: v for k, v in torchvision_state(classes=5).items() if "mask_fcn_logits" in k},
+            {k: v for k, v in torchvision_state(classes=2).items() if "mask_fcn_logits" in k},
             r"mask_fcn_logits\.weight has the shape \(3, 8, 1, 1\); expected \(4, 8, 1, 1\)",
         ),
     ],

@@ -81,12 +81,13 @@ class Settings:
     def assumed(self, has_masks: bool) -> list[str]:
         """A sentence per topic on which defaults were taken."""
         sentences, config = [], self.config
+        unused = {"min_size", "max_size"} if config.scale else set()
         for topic, names in _TOPICS.items():
             values = [
                 f"{name}={json.dumps(_plain(getattr(config, name)), separators=(',', ':'))}"
                 for name in names.split()
                 if not self.is_stated(name)
-                and getattr(config, name) != ()
+                and getattr(config, name) != () and name not in unused
                 and (has_masks or not name.startswith("mask_"))
             ]
             if values:

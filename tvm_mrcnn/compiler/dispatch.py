@@ -45,7 +45,7 @@ class Dispatcher:
         return self._tuned_kernel(op, rows) or self._built(op, self._templates.default_knobs(op, rows, self._target))
 
     def serves(self, kind: type) -> bool:
-        return self._templates.serves(kind)
+        return self._templates.serves(kind, self._target)
 
     def plain(self, compute: Compute) -> tirx.PrimFunc:
         return self._templates.build_plain(compute, self._target)

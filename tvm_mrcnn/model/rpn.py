@@ -5,6 +5,7 @@ from functools import reduce
 
 from tvm import tirx
 
+from tvm_mrcnn.graph import fusion
 from tvm_mrcnn.graph.builder import Tensor, tensor_type
 from tvm_mrcnn.graph.layers import Map
 from tvm_mrcnn.model.parts import Rois, Scene
@@ -25,9 +26,12 @@ def heads(scene: Scene, rpn: Rpn) -> list[Map]:
     layers, outputs, largest = scene.layers, [], scene.pyramid.maps[0]
     predictor, weights = Layer("rpn.predictor", Role.PREDICTOR), layers.weights(rpn.objectness, rpn.deltas)
     for x in scene.pyramid.maps:
-        for layer in rpn.convs:
+        for layer in rpn.convs[:-1]:
             x = layers.conv(x, layer, "relu", largest=largest)
-        outputs.append(layers.conv(x, predictor, weights=weights, largest=largest))
+        if rpn.convs:
+            outputs.append(fusion.predicted(layers, x, rpn.convs[-1], predictor, weights, largest))
+        else:
+            outputs.append(layers.conv(x, predictor, weights=weights, largest=largest))
     return outputs
 
 

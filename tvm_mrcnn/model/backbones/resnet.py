@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 
+from tvm_mrcnn.graph import fusion
 from tvm_mrcnn.graph.layers import Layers, Map
 from tvm_mrcnn.model import parts
 from tvm_mrcnn.ops.window import Window
@@ -11,10 +12,10 @@ from tvm_mrcnn.spec.backbones.resnet import Block, ResNet
 @parts.backbone.register
 def resnet(part: ResNet, layers: Layers, image: Map) -> parts.Pyramid:
     side = 2 * part.border + 1
-    x = layers.conv(image, part.stem[0], "relu", window=Window((side, side), (2, 2)))
-    for layer in part.stem[1:]:
-        x = layers.conv(x, layer, "relu")
-    x, outputs = layers.max_pool(x, Window.square(3, 2)), []
+    x, windows = image, [Window((side, side), (2, 2)), *[None] * (len(part.stem) - 1)]
+    for layer, window in zip(part.stem[:-1], windows, strict=False):
+        x = layers.conv(x, layer, "relu", window=window)
+    x, outputs = fusion.pooled(layers, x, part.stem[-1], windows[-1]), []
     for blocks in part.stages:
         outputs.append(x := stage(layers, x, blocks))
     return parts.Pyramid(outputs, list(part.strides))
@@ -27,8 +28,9 @@ def stage(layers: Layers, x: Map, blocks: Iterable[Block]) -> Map:
         for index, layer in enumerate(hidden):
             y = layers.conv(y, layer, "relu", stride=block.stride if index == strided else 1, dilation=block.dilation)
         if block.shortcut and layers.config.average_shortcuts:
-            x = layers.conv(layers.average(x, block.stride), block.shortcut)
+            x = fusion.with_shortcut(layers, y, last, layers.average(x, block.stride), block.shortcut, 1)
         elif block.shortcut:
-            x = layers.conv(x, block.shortcut, stride=block.stride)
-        x = layers.conv(y, last, "relu", plus=x)
+            x = fusion.with_shortcut(layers, y, last, x, block.shortcut, block.stride)
+        else:
+            x = layers.conv(y, last, "relu", plus=x)
     return x
