@@ -50,6 +50,18 @@ model = dict(
     assert config.roi_level_bounds[0] < 80
 
 
+def test_soft_and_class_agnostic_nms(derived):
+    def read(nms):
+        config = derived(f"model = dict(test_cfg=dict(rcnn=dict(nms=dict(_delete_=True, {nms}))))").config
+        soft = config.soft_nms, config.soft_nms_sigma, config.soft_nms_min_score
+        return config.nms_threshold, config.class_agnostic_nms, *soft
+
+    assert read("type='soft_nms'") == (0.3, False, "linear", 0.5, 1e-3)
+    gaussian = "type='soft_nms', iou_threshold=0.6, method='gaussian', sigma=0.4, min_score=0.05"
+    assert read(gaussian) == (0.6, False, "gaussian", 0.4, 0.05)
+    assert read("type='nms', iou_threshold=0.7, class_agnostic=True")[:3] == (0.7, True, "off")
+
+
 def test_anchors_run_by_ratio_then_scale(derived):
     text = "model = dict(rpn_head=dict(anchor_generator=dict(scales=[2, 8], ratios=[0.25, 1], center_offset=0.5)))"
     anchors = derived(text, mmdet_state(anchors=4)).weights["rpn.anchors"]
@@ -135,8 +147,8 @@ def test_deformable_pooling(kind, branches, derived):
         ("roi_head.mask_roi_extractor.finest_scale", "28"),
         ("roi_head.mask_head.upsample_cfg", "dict(type='carafe')"),
         ("roi_head.mask_head", "None"),
-        ("test_cfg.rcnn.nms.type", "'soft_nms'"),
-        ("test_cfg.rcnn.nms.class_agnostic", "True"),
+        ("test_cfg.rpn.nms.type", "'soft_nms'"),
+        ("test_cfg.rpn.nms.class_agnostic", "True"),
         ("test_cfg.rcnn.never_heard_of", "1"),
         ("data_preprocessor.pad_value", "114"),
     ],

@@ -108,6 +108,11 @@ def test_pooling_from_other_levels(derived):
     assert spec.config.roi_level_bounds == pytest.approx((224 * (0.5 - 1e-6),), abs=1e-9)  # where its formula steps
 
 
+def test_a_short_side_of_zero_keeps_the_size(derived):
+    assert derived(DETECTRON2, {"INPUT.MIN_SIZE_TEST": 0}).config.scale == 1
+    assert derived(DETECTRON2, {"INPUT.MIN_SIZE_TEST": 0}, overrides={"min_size": 320}).config.scale == 0
+
+
 def test_class_agnostic_heads(derived):
     rows = {"box_predictor.bbox_pred": 4, "mask_head.predictor": 1}
     state = {key: array[: rows.get(key.split(".", 1)[1].rpartition(".")[0])] for key, array in DETECTRON2.items()}

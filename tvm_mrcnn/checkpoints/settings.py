@@ -87,7 +87,8 @@ class Settings:
                 f"{name}={json.dumps(_plain(getattr(config, name)), separators=(',', ':'))}"
                 for name in names.split()
                 if not self.is_stated(name)
-                and getattr(config, name) != () and name not in unused
+                and getattr(config, name) != ()
+                and name not in unused
                 and (has_masks or not name.startswith("mask_"))
             ]
             if values:
