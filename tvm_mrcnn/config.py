@@ -2,7 +2,7 @@
 
 import dataclasses
 import json
-import math
+import reprlib
 import typing
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -125,7 +125,7 @@ class ModelConfig:
         for names, holds, wanted in _RULES:
             for name in names.split():
                 if not holds(getattr(self, name)):
-                    raise InputError(f"{name} must be {wanted}, not {json.dumps(getattr(self, name))}.")
+                    raise InputError(f"{name} must be {wanted}, not {json.dumps(getattr(self, name))[:200]}.")
 
     def replace(self, overrides: Mapping[str, Any]) -> "ModelConfig":
         """A copy with some fields set from JSON values."""
@@ -149,6 +149,9 @@ def _all_positive(values: tuple[float, ...]) -> bool:
 
 _RULES: list[tuple[str, typing.Callable[[Any], bool], str]] = [
     ("min_size max_size size_divisor box_pool_size mask_pool_size pixel_range", lambda v: v > 0, "positive"),
+    ("min_size size_divisor", lambda v: v <= 2**16, "at most 65536"),
+    ("box_pool_size mask_pool_size box_sampling_ratio mask_sampling_ratio scale", lambda v: v <= 256, "at most 256"),
+    ("rpn_level_post_nms_top_n first_class_id", lambda v: v < 2**24, "at most 16777215"),
     ("rpn_pre_nms_top_n rpn_post_nms_top_n max_detections", lambda v: 0 < v < 2**24, "from 1 to 16777215"),
     ("scale bn_eps rpn_level_post_nms_top_n box_min_size first_class_id", lambda v: v >= 0, "zero or more"),
     (
@@ -172,7 +175,7 @@ _RULES: list[tuple[str, typing.Callable[[Any], bool], str]] = [
 
 def _converted(name: str, value: Any, kind: Any) -> Any:
     """`value` as the annotated type `kind`, or an error that says what the setting takes."""
-    is_number = isinstance(value, int | float) and not isinstance(value, bool) and math.isfinite(value)
+    is_number = isinstance(value, int | float) and not isinstance(value, bool) and abs(value) < 3.4e38
     if typing.get_origin(kind) is tuple:
         if isinstance(value, list | tuple):
             return tuple(_converted(name, item, typing.get_args(kind)[0]) for item in value)
@@ -186,7 +189,8 @@ def _converted(name: str, value: Any, kind: Any) -> Any:
             return value
         wanted = "true or false"
     else:
-        if is_number and kind(value) == value:
+        if is_number and (kind is float or (int(value) == value and abs(value) < 2**63)):
             return kind(value)
-        wanted = "a whole number" if kind is int else "a finite number"
-    raise InputError(f"{name} takes {wanted}, not {value!r}.")
+        wanted = "a whole number below 2**63" if kind is int else "a finite number within float32"
+    shown = "so large a one" if isinstance(value, int) and abs(value) > 2**128 else reprlib.repr(value)
+    raise InputError(f"{name} takes {wanted}, not {shown}.")

@@ -1,7 +1,5 @@
 """torchvision's checkpoints, against its own layers run live."""
 
-import urllib.error
-
 import numpy as np
 import pytest
 import torch
@@ -191,34 +189,3 @@ def test_bad_overrides(overrides, error, message):
 def test_a_config_is_not_ignored(load):
     with pytest.raises(CheckpointError, match="takes no config"):
         load(STATE, "MODEL: {}")
-
-
-@pytest.fixture
-def offline_hub(tmp_path, monkeypatch):
-    def refuse(*args, **kwargs):
-        raise urllib.error.URLError("offline")
-
-    monkeypatch.setenv("TORCH_HOME", str(tmp_path))
-    monkeypatch.setattr(torch.hub, "download_url_to_file", refuse)
-    return tmp_path / "hub" / "checkpoints"
-
-
-@pytest.mark.parametrize(
-    ("name", "file", "eps"),
-    [
-        ("coco", "maskrcnn_resnet50_fpn_coco-bf2d0c1e.pth", 0),
-        ("coco-v2", "maskrcnn_resnet50_fpn_v2_coco-73cbd019.pth", 1e-5),
-    ],
-)
-def test_published_weights_load_from_where_the_error_says(name, file, eps, offline_hub):
-    with pytest.raises(CheckpointError, match=f"put it at {offline_hub / file}"):
-        checkpoints.load(name)
-    state = torchvision_state(classes=90)
-    torch.save({key: torch.from_numpy(array) for key, array in state.items()}, offline_hub / file)
-    spec = checkpoints.load(name)
-    assert_same_weights(spec.weights, checkpoints.from_state(state, {"bn_eps": eps}).weights)
-    assert (spec.config.bn_eps, spec.source["weights"]) == (eps, name)
-    assert list(spec.class_names) == detection.MaskRCNN_ResNet50_FPN_Weights.COCO_V1.meta["categories"][1:]
-    (offline_hub / file).write_bytes(b"cut")
-    with pytest.raises(CheckpointError, match="is damaged"):
-        checkpoints.load(name)

@@ -15,6 +15,9 @@ from tvm_mrcnn.spec.table import Entry, Table
 _STATISTICS = ("running_mean", "running_var")
 _NORM_PARTS = ("weight", "bias", *_STATISTICS)
 _BARE = ".array"  # how the canonical name of a parameter that is no layer's ends, such as a position embedding
+NEARLY_NO_EPSILON = (
+    "Half precision rounds variances under 3e-8 to 0: compile the float32 file, or else use --set bn_eps=3e-8."
+)
 # What a surplus key tells of the model, in any family's words.
 _UNSUPPORTED = {
     r"sem_seg": "Semantic segmentation heads",
@@ -137,8 +140,10 @@ class Layers:
         if wrong := [key for key, array in arrays.items() if array.dtype.kind != "f"]:
             raise CheckpointError(f"These weights are not floating-point: {listed(wrong)}. Use the unquantised model.")
         if wrong := [key for key, array in arrays.items() if not np.isfinite(array).all()]:
+            halved = " If half precision overflowed, save it in float32." * (arrays[wrong[0]].dtype == np.float16)
             raise CheckpointError(
-                f"These weights hold NaN or infinity: {listed(wrong)}. If training diverged, use an earlier checkpoint."
+                f"These weights hold NaN or infinity: {listed(wrong)}. "
+                f"If training diverged, use an earlier checkpoint.{halved}"
             )
 
     def folded(self, eps: float, entries: Mapping[str, Entry]) -> dict[str, np.ndarray]:
@@ -170,7 +175,12 @@ class Layers:
         if not (np.isfinite(weight).all() and np.isfinite(bias).all()):
             raise CheckpointError(
                 f"Folding {self.origin(norm)} into its convolution gives NaN or infinity: its least variance is "
-                f"{variance.min():g} and bn_eps is {eps:g}. If the model had another epsilon, use --set bn_eps=VALUE."
+                f"{variance.min():g} and bn_eps is {eps:g}. "
+                + (
+                    NEARLY_NO_EPSILON
+                    if variance.min() == eps == 0
+                    else "If the model had another, use --set bn_eps=VALUE."
+                )
             )
         return weight, bias
 

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from tvm_mrcnn.checkpoints import native, published
-from tvm_mrcnn.checkpoints.class_names import ClassNames, default_names, given_names
+from tvm_mrcnn.checkpoints.class_names import ClassNames, naming
 from tvm_mrcnn.checkpoints.families import detectron2, maskrcnn_benchmark, mmdet, torchvision
 from tvm_mrcnn.checkpoints.family import Family, assume_from_shapes
 from tvm_mrcnn.checkpoints.formats import containers
@@ -35,21 +35,28 @@ def load(
     config: Path | str | None = None,
     overrides: Mapping[str, Any] = _NO_OVERRIDES,
     class_names: ClassNames = None,
+    weights_key: str | None = None,
 ) -> ModelSpec:
     """Reads a checkpoint of any family, and runs nothing from it or from its config.
 
     `weights` is a path, or one of the strings "demo", "coco" and "coco-v2". `overrides` are fields of ModelConfig
     with JSON values, and win over `config`. `class_names` is a list, a text file or a COCO annotation file.
+    `weights_key` chooses among several sets of weights in the file.
     """
     ModelConfig().replace(overrides)  # a mistyped setting should not wait for a download
     config = None if config is None else Path(config)
-    if isinstance(weights, str) and weights in published.COCO:
-        state, eps = published.coco_state(weights)
-        spec = _converted(find_checkpoint(state, weights), config, {"bn_eps": eps, **overrides}, class_names)
-        spec = dataclasses.replace(spec, assumed=())  # the defaults are this very model's
+    path = published.located(weights)
+    stock = published.COCO.get(weights) if isinstance(weights, str) else None
+    found = _read(path, weights_key, downloaded=stock is not None)
+    if isinstance(found, Checkpoint):
+        stock = stock or published.recognised(path)
+        spec = _converted(found, config, overrides, class_names, stock)
+    elif config is not None:
+        raise CheckpointError(f"{path} holds its own settings, so {config} cannot apply. Use --set instead.")
     else:
-        spec = _from_file(published.DEMO if weights == "demo" else Path(weights), config, overrides, class_names)
+        spec = _overridden(found, overrides, class_names)
     origin = {"weights": str(weights), "config": None if config is None else str(config)}
+    origin |= {} if weights_key is None else {"weights_key": weights_key}
     return dataclasses.replace(spec, source={**spec.source, **origin})
 
 
@@ -60,16 +67,16 @@ def from_state(
     return _converted(find_checkpoint(state, "The state dict"), None, overrides, class_names)
 
 
-def _from_file(path: Path, config: Path | None, overrides: Mapping[str, Any], class_names: ClassNames) -> ModelSpec:
-    with containers.opened(path) as container:
-        found = native.read(container, path) if native.is_native(container) else None
-        checkpoint = found or find_checkpoint(container.content, str(path))
-    del container
-    if isinstance(checkpoint, Checkpoint):
-        return _converted(checkpoint, config, overrides, class_names)
-    if config is not None:
-        raise CheckpointError(f"{path} holds its own settings, so {config} cannot apply. Use --set instead.")
-    return _overridden(checkpoint, overrides, class_names)
+def _read(path: Path, key: str | None, downloaded: bool) -> ModelSpec | Checkpoint:
+    try:
+        with containers.opened(path) as container:
+            if key is None and native.is_native(container):
+                return native.read(container, path)
+            return find_checkpoint(container.content, str(path), key, container.metadata)
+    except CheckpointError as error:
+        if downloaded and key is None:
+            raise CheckpointError(f"{path} is damaged. Delete it, and it will be downloaded again.") from error
+        raise
 
 
 def _recognised(state: Mapping[str, np.ndarray]) -> Family:
@@ -85,12 +92,25 @@ def _recognised(state: Mapping[str, np.ndarray]) -> Family:
             f"The weights' names ({listed(state, most=4)}) are not those of a Mask R-CNN from "
             f"{', '.join(family.name for family in _FAMILIES)}."
         )
+    keys, body = family.keys(state), [key for key in state if re.match(r"backbone\.(?!fpn\.)", key)]
+    if family is torchvision.FAMILY and body and not any(keys.canonical(key.rpartition(".")[0]) for key in body):
+        raise CheckpointError(
+            f"The backbone ({listed(body, most=3)}) is no ResNet, and a state dict does not describe its layers. "
+            "Build the model in Python as for training, and compile that: model.load_state_dict(torch.load(FILE)); "
+            "tvm_mrcnn.compile_model(model.eval())."
+        )
     return family
 
 
 def _converted(
-    checkpoint: Checkpoint, config_file: Path | None, overrides: Mapping[str, Any], class_names: ClassNames
+    checkpoint: Checkpoint,
+    config_file: Path | None,
+    overrides: Mapping[str, Any],
+    class_names: ClassNames,
+    stock: str | None = None,
 ) -> ModelSpec:
+    """`stock` names the published file that this is."""
+    overrides = overrides if stock is None else {"bn_eps": published.EPSILONS[stock], **overrides}
     family = _recognised(checkpoint.state)
     state = {key: array for key, array in checkpoint.state.items() if not re.fullmatch(family.other_keys, key)}
     layers = Layers(state, family.keys(state))
@@ -120,26 +140,16 @@ def _converted(
     anchors = family.anchors(config, detector.neck.strides) if settings.anchors is None else settings.anchors
     weights[ANCHORS] = (anchors + np.reshape(settings.anchor_centres, (-1, 1, 1))).astype(np.float32)
 
-    names = _class_names(class_names, settings, detector.classes)
-    assumed = (*checkpoint.notes, *settings.notes, *settings.assumed(detector.has_masks))
-    source = {"family": family.name, "weights": None, "config": None}
-    spec = ModelSpec(config, weights, names, source, assumed, tuple(settings.warnings))
+    stored = {**settings.class_names, **checkpoint.class_names}
+    named = naming(class_names, detector.classes, config.first_class_id, family.name, stored)
+    assumed = (*checkpoint.notes, *settings.notes, *named.notes, *settings.assumed(detector.has_masks))
+    if stock is not None:  # the defaults are this very model's
+        assumed = ()
+    source = {"family": family.name, "weights": None, "config": None, "class_names": named.origin}
+    doubts = (*checkpoint.warnings, *settings.warnings, *named.warnings)
+    spec = ModelSpec(config, weights, named.names, source, assumed, doubts)
     validate(spec)
     return spec
-
-
-def _class_names(given: ClassNames, settings: Settings, count: int) -> tuple[str, ...]:
-    if given is not None:
-        return given_names(given, count)
-    if settings.class_names is not None:
-        if len(settings.class_names) == count:
-            return settings.class_names
-        settings.warnings.append(
-            f"The checkpoint names {len(settings.class_names)} classes but predicts {count}, so its names are not used."
-        )
-    names, note = default_names(count, settings.config.first_class_id)
-    settings.notes.append(note)
-    return names
 
 
 def _overridden(spec: ModelSpec, overrides: Mapping[str, Any], class_names: ClassNames) -> ModelSpec:
@@ -154,7 +164,9 @@ def _overridden(spec: ModelSpec, overrides: Mapping[str, Any], class_names: Clas
         if not makers:
             raise CheckpointError("This model's anchors follow no known rule, so they cannot be changed.")
         weights[ANCHORS] = makers[0].anchors(config, strides)
-    names = spec.class_names if class_names is None else given_names(class_names, len(spec.class_names))
-    spec = ModelSpec(config, weights, names, {"family": native.FAMILY_NAME})
+    spec = ModelSpec(config, weights, spec.class_names, {"family": native.FAMILY_NAME})
+    if class_names is not None:
+        named = naming(class_names, len(spec.class_names), config.first_class_id)
+        spec = dataclasses.replace(spec, class_names=named.names, assumed=named.notes, warnings=named.warnings)
     validate(spec)
     return spec

@@ -34,7 +34,7 @@ class Settings:
         self._layers, self.overrides = layers, dict(overrides)
         self._config = ModelConfig().replace(conventions)
         self._stated = set(overrides)
-        self.class_names: tuple[str, ...] | None = None
+        self.class_names: dict[str, Any] = {}  # what may be names, by where it is, the most trusted first
         self.required_layers: set[str] = set()  # canonical layers that the weights must have
         self.anchors: np.ndarray | None = None  # those that the checkpoint stores
         self.anchor_centres: list[float] = [0.0]  # in pixels from where the family puts them; one, or one per level

@@ -41,6 +41,7 @@ def compile_model(
     max_size: int | None = None,
     settings: Mapping[str, Any] | None = None,
     class_names: Sequence[str] | PathLike | None = None,
+    weights_key: str | None = None,
     tuning_logs: PathLike | None = None,
     example_inputs: Any = None,
     dynamic_shapes: Any = None,
@@ -55,7 +56,9 @@ def compile_model(
     """
     resolved = check_request(target, precision, Path(out))
     records = logs.load(resolved, None if tuning_logs is None else Path(tuning_logs), warnings.warn)
-    spec = load_spec(model, config, min_size, max_size, settings, class_names, example_inputs, dynamic_shapes)
+    spec = load_spec(
+        model, config, min_size, max_size, settings, class_names, example_inputs, dynamic_shapes, weights_key
+    )
     for doubt in (*doubts(spec), *resolved.assumed):
         warnings.warn(doubt, stacklevel=2)
     photos = None if calibrate is None else Path(calibrate)
@@ -93,6 +96,7 @@ def load_spec(
     class_names: Sequence[str] | PathLike | None,
     example_inputs: Any = None,
     dynamic_shapes: Any = None,
+    weights_key: str | None = None,
 ) -> Model:
     sizes = {"min_size": min_size, "max_size": max_size}
     overrides = {**(settings or {}), **{name: value for name, value in sizes.items() if value is not None}}
@@ -102,9 +106,11 @@ def load_spec(
     if importers.holds_graph(model):
         if config is not None:
             raise InputError(f"A graph holds its own settings, so {config} cannot apply. Use --set instead.")
+        if weights_key is not None:
+            raise InputError("A graph has one set of weights. Leave out --weights-key.")
         return importers.load(model, overrides, names, example_inputs, dynamic_shapes)
     weights = model if isinstance(model, str) else Path(model)
-    return checkpoints.load(weights, None if config is None else Path(config), overrides, names)
+    return checkpoints.load(weights, None if config is None else Path(config), overrides, names, weights_key)
 
 
 def build_artifact(

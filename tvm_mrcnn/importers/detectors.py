@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from tvm_mrcnn.checkpoints.class_names import ClassNames, default_names, given_names
+from tvm_mrcnn.checkpoints.class_names import ClassNames, naming
 from tvm_mrcnn.checkpoints.families import torchvision
 from tvm_mrcnn.config import ModelConfig
 from tvm_mrcnn.errors import CheckpointError, InputError
@@ -110,10 +110,8 @@ class Parts:
         imported = ImportedBackbone(backbone, pooling, Rpn.found(shapes).width)
         detector = Detector.found(shapes, config, imported)
         _check_sizes(detector, config, shapes, weights[ANCHORS].shape)
-        count = detector.classes
-        names, note = default_names(count, config.first_class_id)
-        names, notes = (names, (note,)) if class_names is None else (given_names(class_names, count), ())
-        return ModelSpec(config, weights, names, source, notes, imported_backbone=imported)
+        named = naming(class_names, detector.classes, config.first_class_id)
+        return ModelSpec(config, weights, named.names, source, named.notes, named.warnings, imported_backbone=imported)
 
 
 def _anchors(sizes: Sequence[Sequence[float]], ratios: Sequence[float]) -> np.ndarray:

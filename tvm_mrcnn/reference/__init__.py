@@ -60,7 +60,7 @@ def source_spec(manifest: Manifest, weights: str | None = None) -> ModelSpec:
         )
     if weights not in ("demo", *published.COCO) and not Path(weights).exists():
         raise CheckpointError(f"The checkpoint {weights} does not exist. Give its path with --weights.")
-    return checkpoints.load(weights, overrides=manifest.config)
+    return checkpoints.load(weights, overrides=manifest.config, weights_key=manifest.source.get("weights_key"))
 
 
 def source_model(spec: ModelSpec) -> FasterRCNN:
@@ -68,10 +68,8 @@ def source_model(spec: ModelSpec) -> FasterRCNN:
     weights = spec.source.get("weights")
     if weights is None or spec.source["family"] != torchvision.FAMILY.name:
         return from_spec(spec)
-    if weights in published.COCO:
-        return from_state(published.coco_state(weights)[0], spec.config)
-    with containers.opened(Path(weights)) as container:
-        state = find_checkpoint(container.content, weights).state
+    with containers.opened(published.located(weights)) as container:
+        state = find_checkpoint(container.content, weights, spec.source.get("weights_key")).state
     return from_state({key: torch.tensor(array) for key, array in state.items()}, spec.config)
 
 

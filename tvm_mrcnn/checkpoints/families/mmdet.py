@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from tvm_mrcnn.checkpoints.configs import python_file
+from tvm_mrcnn.checkpoints.configs import mmdet_versions, python_file
 from tvm_mrcnn.checkpoints.configs.values import Section
 from tvm_mrcnn.checkpoints.families import mmdet_backbones, mmdet_heads, mmdet_model, mmdet_pipeline
 from tvm_mrcnn.checkpoints.family import Family, centred
@@ -105,14 +105,26 @@ def _read_settings(settings: Settings, layers: Layers, checkpoint: Checkpoint, p
             "config. A caffe-style model needs its own."
         )
     else:
-        if path is None:
-            settings.notes.append("The config is the one inside the checkpoint.")
-        mmdet_model.read(settings, config, layers)
-        mmdet_pipeline.read(settings, config)
+        _read_config(settings, layers, config, checkpoint.meta.get("mmdet_version"), embedded=path is None)
     dataset = checkpoint.meta.get("dataset_meta")
     stored = [dataset.get("classes"), dataset.get("CLASSES")] if isinstance(dataset, Mapping) else []
-    candidates = [*stored, checkpoint.meta.get("CLASSES"), config and mmdet_pipeline.class_names(config)]
-    settings.class_names = next(filter(None, map(_names, candidates)), None)
+    settings.class_names = {
+        "the checkpoint's metadata": next(filter(None, map(_names, [*stored, checkpoint.meta.get("CLASSES")])), None),
+        "the config": _names(config and mmdet_pipeline.class_names(config)),
+    }
+
+
+def _read_config(settings: Settings, layers: Layers, config: Section, version: Any, embedded: bool) -> None:
+    settings.notes += ["The config is the one inside the checkpoint."] * embedded
+    try:
+        config, doubts = mmdet_versions.current(config, version, settings.detector.classes)
+        settings.warnings += doubts
+        mmdet_model.read(settings, config, layers)
+        mmdet_pipeline.read(settings, config)
+    except CheckpointError as error:
+        if not embedded or "--config" in str(error):
+            raise
+        raise CheckpointError(f"{error} To use another config than the checkpoint's own, give --config.") from error
 
 
 def _config(meta: Mapping[str, Any], path: Path | None) -> Section | None:

@@ -9,7 +9,7 @@ import numpy as np
 from tvm_mrcnn.checkpoints.family import Family, centred, first_pyramid_stage, level_bounds
 from tvm_mrcnn.checkpoints.formats.state import Checkpoint
 from tvm_mrcnn.checkpoints.keymap import KeyMap
-from tvm_mrcnn.checkpoints.layers import Layers
+from tvm_mrcnn.checkpoints.layers import NEARLY_NO_EPSILON, Layers
 from tvm_mrcnn.checkpoints.settings import Settings
 from tvm_mrcnn.errors import CheckpointError
 from tvm_mrcnn.spec.layer import count, indices
@@ -94,7 +94,8 @@ def _warn_of_epsilon(settings: Settings, layers: Layers) -> None:
         settings.warnings.append(
             f"The file does not record BatchNorm's epsilon, and its variances are small enough for that to matter "
             f"({least[name]:.2g} in {name}). 1e-5 was used, as in a model built afresh. If the model was built with "
-            "weights=COCO_V1 (or DEFAULT, or pretrained=True) of maskrcnn_resnet50_fpn, use --set bn_eps=0."
+            "weights=COCO_V1 (or DEFAULT, or pretrained=True) of maskrcnn_resnet50_fpn, "
+            + ("use --set bn_eps=0." if least[name] else f"its epsilon is 0. {NEARLY_NO_EPSILON}")
         )
 
 
