@@ -1,14 +1,17 @@
 """The passes from a graph of kernel calls to machine code, in order."""
 
+import functools
+from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
 
 import tvm
-from tvm import relax, tirx
+from tvm import relax
 
 from tvm_mrcnn.compiler.objects import object_code
 from tvm_mrcnn.compiler.workspace import plan_workspace
 from tvm_mrcnn.graph.builder import Program
 from tvm_mrcnn.schedules import lowering_for
+from tvm_mrcnn.system import host
 from tvm_mrcnn.targets import Target
 
 
@@ -41,9 +44,9 @@ def executable(program: Program, target: Target) -> Executable:
 
 def _kernels_set_apart(module: tvm.IRModule, program: Program, target: Target) -> list[bytes]:
     """Each kernel's machine code. In `module`, a reference to its symbol takes its place."""
-    objects = []
-    for name in dict.fromkeys(call["kernel"] for call in program.calls):
-        kernel: tirx.PrimFunc = module[name]
-        objects.append(object_code(kernel, target))
+    names = list(dict.fromkeys(call["kernel"] for call in program.calls))
+    with ThreadPoolExecutor(host.default_threads()) as pool:  # TVM releases the interpreter's lock meanwhile
+        objects = list(pool.map(functools.partial(object_code, target=target), [module[name] for name in names]))
+    for name in names:
         module[name] = relax.ExternFunc(name)
     return objects
