@@ -57,7 +57,7 @@ class _Greedy:
                     self._merge(*code.split(i32(index), [lists, self._slots]))
             with code.when(index >= merged):
                 self._tabulate(*code.split(i32(index - merged), [lists, self._width, self._tabled]))
-        with code.launch(1, _BATCH * self._team) as (_, thread):
+        with code.launch(1, _BATCH * self._team, roomy=True) as (_, thread):
             self._scan(thread)
         return code.function(self._call.parameters)
 

@@ -14,7 +14,7 @@ def function(call: Suppression, threads: int) -> tirx.PrimFunc:
     code = Code()
     slots = code.on_host("slot_count", call.slots)
     scores = code.array("remaining", [slots + 1], "float32", "global")
-    with code.launch(1, threads) as (_, thread):
+    with code.launch(1, threads, roomy=True) as (_, thread):
         end, own_best = code.variable("end", i32(0)), code.variable("own_best", i64(NO_KEY))
 
         def note(slot: Expr, score: Expr) -> None:

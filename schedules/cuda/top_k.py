@@ -63,7 +63,7 @@ class _Selection:
 
     def function(self) -> tirx.PrimFunc:
         code = self._code
-        with code.launch(self._all_runs, self._run // 2) as (block, thread):
+        with code.launch(self._all_runs, self._run // 2, roomy=True) as (block, thread):
             self._clear(block * (self._run // 2) + thread, self._all_runs * (self._run // 2))
             self._sort_run(block, thread)
         warps = reduce(tirx.max, self._runs, 2 * tirx.min(self._k, _PLACING_WARPS // 2))

@@ -2,12 +2,14 @@
 
 import dataclasses
 import functools
+import itertools
 
 import kernels
 import numpy as np
 import pytest
 import torch
 import torchvision
+from plain_soft_nms import soft_nms
 from torchvision.models.detection._utils import BoxCoder
 from torchvision.models.detection.roi_heads import paste_masks_in_image
 
@@ -86,11 +88,13 @@ def test_top_k_ranks_each_level_with_every_sign_and_ties(run):
             check_list(got[level], references, deltas[best], (1, 1, 1, 1), flat[best], level, 9)
 
 
-@pytest.mark.parametrize(("classes", "shared_box", "logits"), [(70, False, True), (1, False, True), (3, True, False)])
-def test_top_k_of_the_wanted_classes_above_the_threshold(run, classes, shared_box, logits):
+def test_top_k_of_the_wanted_classes_above_the_threshold(run):
     rng, weights, calls, wanted = np.random.default_rng(5), (10.0, 10.0, 5.0, 5.0), [], []
-    op = TopK(boxes.ClassScores(ModelConfig(box_min_size=8), classes, 5 * classes + 3, weights, shared_box, not logits))
-    for count, threshold in [(0, 0.0), (1, 0.0), (7, 1.0), (31, 0.0), (150, 0.05)]:
+    heads = [(70, False, True), (1, False, True), (3, True, False)]
+    sizes = [(0, 0.0), (1, 0.0), (7, 1.0), (31, 0.0), (150, 0.05)]
+    for (classes, shared_box, logits), (count, threshold) in itertools.product(heads, sizes):
+        config = ModelConfig(box_min_size=8)
+        op = TopK(boxes.ClassScores(config, classes, 5 * classes + 3, weights, shared_box, not logits))
         head, rois = rng.normal(0, 2, (count, 5 * classes + 3)).astype("f4"), random_boxes(rng, count, 280)
         probabilities = torch.tensor(head[:, : classes + 1]).softmax(1).numpy()
         head[:, : classes + 1] = head[:, : classes + 1] if logits else probabilities
@@ -166,23 +170,6 @@ def test_nms_conventions(run):
     np.testing.assert_equal(found, [case[3] for case in cases])
 
 
-def plain_soft_nms(candidates, decay, threshold, across_groups):
-    """As mmcv's `batched_nms` with `soft_nms`: the classes are moved apart, and then treated as one."""
-    moved = torch.tensor(candidates[:, :4].astype("f8") + candidates[:, 5:] * (0 if across_groups else 1000))
-    ious, left, kept = torchvision.ops.box_iou(moved, moved).numpy(), dict(enumerate(candidates[:, 4])), []
-    while left:
-        best = max(left, key=left.get)
-        kept.append([*candidates[best, :4], left.pop(best), candidates[best, 5]])
-        lowered = {"naive": 0 * ious[best], "linear": 1 - ious[best]}.get(decay.method)
-        weights = (
-            np.exp(-(ious[best] ** 2) / decay.sigma)
-            if lowered is None
-            else np.where(ious[best] < threshold, 1, lowered)
-        )
-        left = {row: score * weights[row] for row, score in left.items() if score * weights[row] >= decay.min_score}
-    return np.reshape(kept, (-1, 6))
-
-
 def test_soft_nms(run):
     rng, cases, wanted = np.random.default_rng(6), [], []
     for method, across_groups in [("linear", False), ("gaussian", False), ("naive", False), ("gaussian", True)]:
@@ -191,7 +178,10 @@ def test_soft_nms(run):
             columns = [random_boxes(rng, count, 40), rng.uniform(0, 1, count), rng.integers(0, 3, count)]
             candidates = np.column_stack(columns).astype("f4")
             candidates[5::11, 5] = DROPPED
-            wanted.append(plain_soft_nms(candidates[candidates[:, 5] != DROPPED], op.decay, 0.3, across_groups)[:limit])
+            usable = candidates[candidates[:, 5] != DROPPED]
+            kept = soft_nms(usable[:, :4], usable[:, 4], usable[:, 5] * (not across_groups), op.decay, 0.3)
+            usable[[*kept], 4] = [*kept.values()]
+            wanted.append(usable[[*kept][:limit]])
             cases.append((op, [candidates], 0.3, [limit]))
     for got, want in zip(suppress(run, cases), wanted, strict=True):
         np.testing.assert_allclose(got, want, rtol=1e-5)
@@ -215,25 +205,28 @@ def sampled_paste(maps, corners, shape):
     return torch.stack(pasted)
 
 
-@pytest.mark.parametrize(("rule", "source"), [("padded", paste_masks_in_image), ("sampled", sampled_paste)])
-def test_paste(run, rule, source):
-    op, shape, rng = masks.Paste(28, rule), (70, 140), np.random.default_rng(4)
+def test_paste(run):
+    shape, rng = (70, 140), np.random.default_rng(4)
+    sources = {masks.Paste(28, "padded"): paste_masks_in_image, masks.Paste(28, "sampled"): sampled_paste}
     corners = np.sort(rng.uniform(0, 1, (130, 2, 2)) * shape[::-1], 1).reshape(-1, 4)
     corners = np.vstack([corners, [0, 0, 140, 70], [139.5, 69.5, 140, 70], [3.2, 4.1, 3.4, 60]]).astype("f4")
-    maps = rng.uniform(0, 1, (len(corners), 28, 28)).astype("f4")
+    maps, thresholds = rng.uniform(0, 1, (len(corners), 28, 28)).astype("f4"), np.array([9, 9, 0.6], "f4")
     calls = [
         (masks.Windows(op), [corners[:count], *shape], [((count, 4), "int32"), ((count,), "int64"), ((1,), "int64")])
         for count in (0, len(corners))
+        for op in sources
     ]
-    (*_, nothing), (windows, offsets, (total,)) = run(calls)
-    arguments = [maps, corners, windows, offsets, np.array([9, 9, 0.6], "f4"), *shape]
-    ((bits,),) = run([(op, arguments, [((int(total),), "uint8")])])
-
+    (*_, nothing), _, *layouts = run(calls)
     assert nothing == 0
-    wanted = source(torch.tensor(maps)[:, None], torch.tensor(corners), shape)[:, 0].numpy()
-    for (x, y, width, height), own, want in zip(windows, np.split(bits, offsets[1:]), wanted, strict=True):
-        rows, got = np.unpackbits(own.reshape(height, -(-width // 8)), 1, bitorder="little"), np.zeros(shape, bool)
-        got[y : y + height, x : x + width] = rows[:, :width]
-        decided = np.abs(want - 0.6) > 1e-4
-        assert not rows[:, width:].any()
-        np.testing.assert_array_equal(got[decided], want[decided] > 0.6)
+    calls = [
+        (op, [maps, corners, windows, offsets, thresholds, *shape], [((int(total),), "uint8")])
+        for op, (windows, offsets, (total,)) in zip(sources, layouts, strict=True)
+    ]
+    for source, (windows, offsets, _), (bits,) in zip(sources.values(), layouts, run(calls), strict=True):
+        wanted = source(torch.tensor(maps)[:, None], torch.tensor(corners), shape)[:, 0].numpy()
+        for (x, y, width, height), own, want in zip(windows, np.split(bits, offsets[1:]), wanted, strict=True):
+            rows, got = np.unpackbits(own.reshape(height, -(-width // 8)), 1, bitorder="little"), np.zeros(shape, bool)
+            got[y : y + height, x : x + width] = rows[:, :width]
+            decided = np.abs(want - 0.6) > 1e-4
+            assert not rows[:, width:].any()
+            np.testing.assert_array_equal(got[decided], want[decided] > 0.6)

@@ -6,9 +6,11 @@ import numpy as np
 import pytest
 import torch
 import torchvision
+from plain_soft_nms import soft_nms
 from tiny_models import SIZES, as_tensor, picture
 
 from tvm_mrcnn import Module, agreement, checkpoints, compile_model
+from tvm_mrcnn.ops.selection import Decay
 from tvm_mrcnn.runtime.engine import Engine
 from tvm_mrcnn.runtime.options import Options
 
@@ -83,16 +85,21 @@ def test_a_scale_replaces_the_size_rule(module, model):
     assert_same(module(PIXELS, scale=1.5), model([as_tensor(PIXELS)])[0])
 
 
-def test_a_16_bit_model_with_a_fixed_scale_and_class_agnostic_nms(model, tmp_path, monkeypatch):
+def test_a_16_bit_model_with_a_fixed_scale_and_soft_nms_across_classes(model, tmp_path, monkeypatch):
     settings = {"pixel_type": "uint16", "pixel_range": 2047, "scale": 0.75, "class_agnostic_nms": True}
+    settings |= {"soft_nms": "gaussian", "soft_nms_sigma": 0.3, "soft_nms_min_score": 0.05}
     spec = checkpoints.from_state(model.state_dict(), SIZES | settings)
     module = Module.load(compile_model(spec, out=tmp_path / "artifact"))
     pixels = PIXELS.astype(np.uint16) * 8 + PIXELS[::-1] % 8
     model.transform.min_size, model.transform.max_size = (72,), 96
     by_group = torchvision.ops.boxes.batched_nms
 
-    def agnostic(boxes, scores, groups, threshold):
-        return by_group(boxes, scores, groups * (threshold == model.rpn.nms_thresh), threshold)
+    def softened(boxes, scores, groups, threshold):
+        if threshold == model.rpn.nms_thresh:
+            return by_group(boxes, scores, groups, threshold)
+        kept = soft_nms(boxes, scores, groups * 0, Decay("gaussian", 0.3, 0.05), threshold)
+        scores[[*kept]] = torch.tensor([*kept.values()], dtype=scores.dtype)
+        return torch.tensor([*kept])
 
-    monkeypatch.setattr(torchvision.ops.boxes, "batched_nms", agnostic)
+    monkeypatch.setattr(torchvision.ops.boxes, "batched_nms", softened)
     assert_same(module(pixels), model([torch.tensor(pixels.astype("f4")).permute(2, 0, 1) / 2047])[0])
