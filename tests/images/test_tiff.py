@@ -143,7 +143,7 @@ def test_missing_data_is_left_out_of_the_window():
 def test_damaged_files_give_our_error(options):
     data, rng = written(RGB, **options), np.random.default_rng(0)
     for length in (6, 100, len(data) // 2, len(data) - 40):
-        with pytest.raises(InputError, match="damaged"):
+        with pytest.raises(InputError, match="cut off" if length > 100 else "damaged"):
             read_picture(data[:length])
     for _ in range(100):
         changed = np.frombuffer(data, np.uint8).copy()

@@ -3,6 +3,7 @@
 import contextlib
 import itertools
 import math
+import operator
 import re
 import warnings
 from typing import IO, Any
@@ -145,6 +146,10 @@ class _Regions:
             raise ValueError("a channel is missing")
         if all(page.is_final for page in self._pages):
             self._starts = [page.dataoffsets[0] for page in self._pages]
+        elif any(
+            max(map(operator.add, page.dataoffsets, page.databytecounts)) > self._file.size for page in self._pages
+        ):
+            raise ValueError("it is cut off")  # now, not after most of its tiles were run
 
     def read(self, rows: slice, columns: slice) -> np.ndarray:
         planes = list(itertools.product(range(len(self._pages)), range(self._planes)))
@@ -199,8 +204,6 @@ class _Regions:
         offset, count = frame.dataoffsets[index], frame.databytecounts[index]
         if not (offset and count):
             return None
-        if offset >= self._file.size:
-            raise ValueError("it is cut off")
         self._file.seek(offset)
-        data = self._file.read(min(count, self._file.size - offset))
+        data = self._file.read(count)
         return key.decode(data, index, jpegtables=frame.jpegtables, jpegheader=key.jpegheader)[0]
