@@ -1,10 +1,8 @@
 """Top-k, NMS and the masks' kernels, on the CPU and on the CUDA stand-in, against torchvision or plain NumPy."""
 
-import dataclasses
 import functools
 import itertools
 
-import kernels
 import numpy as np
 import pytest
 import torch
@@ -13,46 +11,12 @@ from plain_soft_nms import soft_nms
 from torchvision.models.detection._utils import BoxCoder
 from torchvision.models.detection.roi_heads import paste_masks_in_image
 
-from tvm_mrcnn import targets
 from tvm_mrcnn.config import ModelConfig
 from tvm_mrcnn.ops import boxes, masks
 from tvm_mrcnn.ops.selection import ABSENT, DROPPED, Decay, Nms, TopK
-from tvm_mrcnn.schedules import backend_for, compile_kernel
 
 SIDES = (300, 400)
 KEPT = boxes.Detections()
-
-
-@pytest.fixture(params=["cpu", "cuda"])
-def run(request):
-    """Returns the outputs of each call (operator, arguments, outputs as (shape, dtype)).
-
-    On CUDA `small` knobs, if given, must give what the default ones give.
-    """
-    target = kernels.HOST if request.param == "cpu" else targets.resolve("cuda:sm_75")
-    templates = backend_for(target)
-
-    @functools.cache
-    def built(op, small=()):
-        knobs = templates.default_knobs(op, 1, target)
-        func = templates.build(op, dataclasses.replace(knobs, **dict(small)) if small else knobs, target).func
-        return compile_kernel(func, target) if request.param == "cpu" else func
-
-    def on_cpu(calls, **small):
-        return [kernels.run(built(op), arguments, outputs) for op, arguments, outputs in calls]
-
-    def on_cuda(calls, **small):
-        cases = [
-            (built(op, knobs), [*arguments, *(np.full(shape, 77, dtype) for shape, dtype in outputs)])
-            for knobs in dict.fromkeys([(), tuple(small.items())])
-            for op, arguments, outputs in calls
-        ]
-        done = request.getfixturevalue("driver").run(cases)
-        results = [arrays[-len(call[2]) :] for arrays, call in zip(done, calls * 2, strict=False)]
-        np.testing.assert_equal(results[-len(calls) :], results[: len(calls)])
-        return results[: len(calls)]
-
-    return on_cpu if request.param == "cpu" else on_cuda
 
 
 def random_boxes(rng, count, reach):
