@@ -28,13 +28,17 @@ def averaged(x: te.Tensor, images: Expr, height: Expr, width: Expr, *, side: int
 def resized(x: te.Tensor, height: Expr, width: Expr, new_height: Expr, new_width: Expr) -> Tiled:
     """One image, bilinearly, with the centres of the corner pixels kept in place."""
 
-    def taps(at: Expr, old: Expr, new: Expr) -> list[tuple[Expr, Expr]]:
-        exact = f32(old - 1) / f32(tirx.max(new - 1, 1)) * f32(at)
+    def positions(old: Expr, new: Expr, name: str) -> te.Tensor:
+        return te.compute((new,), lambda at: f32(old - 1) / f32(tirx.max(new - 1, 1)) * f32(at), name)
+
+    def taps(exact: Expr, old: Expr) -> list[tuple[Expr, Expr]]:
         near = tirx.min(i64(exact), old - 1)
         return [(near, 1.0 - (exact - f32(near))), (tirx.min(near + 1, old - 1), exact - f32(near))]
 
+    rows, columns = positions(height, new_height, "rows"), positions(width, new_width, "columns")
+
     def pixel(y: Expr, x_: Expr, c: Expr) -> Expr:
-        corners = itertools.product(taps(y, height, new_height), taps(x_, width, new_width))
+        corners = itertools.product(taps(rows[y], height), taps(columns[x_], width))
         terms = (widened(x[row * width + column, c]) * (down * across) for (row, down), (column, across) in corners)
         return placed(narrowed(functools.reduce(operator.add, terms), str(x.dtype)), True, y * new_width + x_, c)
 
