@@ -2,6 +2,7 @@
 with area, and the memory that `predict` needs for a huge TIFF."""
 
 import argparse
+import functools
 import itertools
 import json
 import math
@@ -92,9 +93,9 @@ def of_supervision(found: Any) -> Scene:
     return Scene(np.empty(0), found.xyxy, [(x, y, found.mask.crop(i)) for i, (x, y) in enumerate(found.mask.offsets)])
 
 
-def timed(function: Callable[..., Any], *arguments: Any) -> tuple[Any, float]:
-    started = time.perf_counter()
-    return function(*arguments), time.perf_counter() - started
+def timed(args: argparse.Namespace, function: Callable[..., Any], *arguments: Any) -> tuple[Any, float]:
+    started = args.clock()
+    return function(*arguments), args.clock() - started
 
 
 def accuracy(args: argparse.Namespace, scenes: list[Scene]) -> None:
@@ -121,7 +122,7 @@ def accuracy(args: argparse.Namespace, scenes: list[Scene]) -> None:
     }
     mosaics = [mosaic(scenes, seed) for seed in range(args.mosaics)]
     module(mosaics[0].pixels[: args.tile, : args.tile], scale=1)  # the workspace grows once
-    results = [[timed(run, scene.pixels) for run, _ in runners.values()] for scene in mosaics]
+    results = [[timed(args, run, scene.pixels) for run, _ in runners.values()] for scene in mosaics]
     for (name, (_, convert)), runs in zip(runners.items(), zip(*results, strict=True), strict=True):
         scores = f1((convert(found), scene) for (found, _), scene in zip(runs, mosaics, strict=True))
         print(f"{name}: {scores}, {sum(seconds for _, seconds in runs) / len(runs):.2f} s a mosaic")
@@ -130,10 +131,11 @@ def accuracy(args: argparse.Namespace, scenes: list[Scene]) -> None:
 def growth(args: argparse.Namespace, scenes: list[Scene]) -> None:
     module, pixels, times = Module.load(args.artifact, args.threads), mosaic(scenes, 0).pixels, []
     module(pixels[: args.tile, : args.tile], scale=1)
+    run = functools.partial(module, score_threshold=SCORE, tile=args.tile, overlap=args.overlap)
     for area in (1, 10):
         side = round(args.side * math.sqrt(area))
-        image = np.pad(pixels, [(0, side), (0, side), (0, 0)], "wrap")[:side, :side]
-        found, seconds = timed(lambda x: module(x, score_threshold=SCORE, tile=args.tile, overlap=args.overlap), image)
+        image = np.pad(pixels, [*((0, max(side - have, 0)) for have in pixels.shape[:2]), (0, 0)], "wrap")[:side, :side]
+        found, seconds = timed(args, run, image)
         print(f"{side}x{side}: {len(found)} objects, {seconds:.2f} s")
         times.append(seconds)
     print(f"ten times the area takes {times[1] / times[0]:.1f} times as long")
@@ -141,24 +143,28 @@ def growth(args: argparse.Namespace, scenes: list[Scene]) -> None:
 
 def memory(args: argparse.Namespace, scenes: list[Scene]) -> None:
     zoom, side, period = args.zoom, args.huge, 4 * args.zoom
-    pattern = np.asarray(Image.fromarray(mosaic(scenes, 0).pixels[:2048, :2048]).resize((STORED_TILE * period,) * 2))
-    grid = pattern.reshape(period, STORED_TILE, period, STORED_TILE, 3).swapaxes(1, 2)
-    encoded = [[imagecodecs.jpeg_encode(np.ascontiguousarray(tile), 90) for tile in row] for row in grid]
+    pattern, step = mosaic(scenes, 0).pixels, STORED_TILE // zoom
+
+    @functools.cache
+    def encoded(row: int, column: int) -> bytes:
+        part = Image.fromarray(pattern[row * step :, column * step :][:step, :step])
+        return bytes(imagecodecs.jpeg_encode(np.asarray(part.resize((STORED_TILE, STORED_TILE))), 90))
+
     places = itertools.product(range(math.ceil(side / STORED_TILE)), repeat=2)
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
-        tiles = (encoded[row % period][column % period] for row, column in places)
+        tiles = (encoded(row % period, column % period) for row, column in places)
         layout: dict[str, Any] = {"shape": (side, side, 3), "dtype": "uint8", "tile": (STORED_TILE, STORED_TILE)}
         tifffile.imwrite(folder / "huge.tif", tiles, compression="jpeg", bigtiff=True, **layout)
         command = ["predict", args.artifact, folder / "huge.tif", "--csv", folder / "a.csv", "--draw", folder / "drawn"]
         command += ["--tile", args.tile * zoom, "--overlap", args.overlap * zoom, "--scale", 1 / zoom]
         command += ["--threads", args.threads] * bool(args.threads)
         child = subprocess.Popen([sys.executable, "-m", "tvm_mrcnn", *map(str, command)])
-        (_, status, usage), seconds = timed(os.wait4, child.pid, 0)
+        _, status, usage = os.wait4(child.pid, 0)
         if status:
             sys.exit("predict failed")
         objects = len((folder / "a.csv").read_text().splitlines()) - 1
-    print(f"{side}x{side}: {objects} objects, {seconds:.0f} s, {usage.ru_maxrss * 1024 / 1e9:.2f} GB at the peak")
+    print(f"{side}x{side}: {objects} objects, {usage.ru_maxrss * 1024 / 1e9:.2f} GB at the peak")
 
 
 def main() -> None:
@@ -172,10 +178,12 @@ def main() -> None:
     parser.add_argument("--overlap", type=int, default=256, help="in pixels")
     parser.add_argument("--threads", type=int)
     parser.add_argument("--mosaics", type=int, default=4, help="accuracy: arrangements of the photos")
-    parser.add_argument("--side", type=int, default=4096, help="growth: the smaller image's side")
+    parser.add_argument("--side", type=int, default=6000, help="growth: the smaller image's side")
     parser.add_argument("--huge", type=int, default=30_000, help="memory: the TIFF's side")
     parser.add_argument("--zoom", type=int, default=1, help="memory: enlarge the photos and the tiles, to save time")
+    parser.add_argument("--cpu-time", action="store_true", help="count CPU seconds, as on a busy machine")
     args = parser.parse_args()
+    args.clock = time.process_time if args.cpu_time else time.perf_counter
     warnings.simplefilter("ignore", DeprecationWarning)
     scenes = photos(args.annotations, args.images)
     for name in [args.only] if args.only else parts:
