@@ -12,7 +12,7 @@ from tvm_mrcnn.ops.kernel import Kernel
 from tvm_mrcnn.ops.keypoints import OVERSHOOT, Peaks, bicubic_weights
 from tvm_mrcnn.ops.points import Uncertain
 from tvm_mrcnn.schedules.backend import Template
-from tvm_mrcnn.schedules.cuda.code import Code, i32, load, parameter
+from tvm_mrcnn.schedules.code import Code, i32, load, parameter
 from tvm_mrcnn.targets import Target
 
 _TEAM = 128  # GPU threads that search one map

@@ -10,7 +10,7 @@ from tvm import tirx
 from tvm_mrcnn.ops.attention import ACROSS_REGIONS, LOWEST, Attention, Group, Operands, Part
 from tvm_mrcnn.ops.compute import Expr, ceil_div, f32, i64, round_up
 from tvm_mrcnn.ops.kernel import Kernel
-from tvm_mrcnn.schedules.cuda.code import MOST_SHARED_BYTES, WARP, Code, i32, load
+from tvm_mrcnn.schedules.code import MOST_SHARED_BYTES, WARP, Code, i32, load
 
 _MOST_THREADS, _MOST_KEYS = 128, 64
 _AT_ONCE = 8  # keys whose scores are in registers. The sums are rescaled once for so many

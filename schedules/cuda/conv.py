@@ -17,7 +17,7 @@ from tvm_mrcnn.ops.compute import Expr, ceil_div, round_up
 from tvm_mrcnn.ops.conv import Conv, Tiling
 from tvm_mrcnn.ops.kernel import Kernel
 from tvm_mrcnn.schedules.backend import Space
-from tvm_mrcnn.schedules.cuda.code import Code, most_dynamic_bytes, vector_lanes
+from tvm_mrcnn.schedules.code import Code, most_dynamic_bytes, vector_lanes
 from tvm_mrcnn.schedules.cuda.operands import Terms, left_lanes, sum_length
 from tvm_mrcnn.schedules.cuda.pipeline import PipelinedProduct
 from tvm_mrcnn.schedules.cuda.products import SIDE, Prepare, Tile

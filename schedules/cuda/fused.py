@@ -11,9 +11,9 @@ from tvm_mrcnn.ops import fused
 from tvm_mrcnn.ops.compute import Expr, ceil_div, size
 from tvm_mrcnn.ops.fused import PredictingConv, ShortcutConv
 from tvm_mrcnn.ops.kernel import Kernel
+from tvm_mrcnn.schedules.code import WARP, load, most_dynamic_bytes, parameter
 from tvm_mrcnn.schedules.cuda import conv, summing
 from tvm_mrcnn.schedules.cuda import instructions as ptx
-from tvm_mrcnn.schedules.cuda.code import WARP, load, most_dynamic_bytes, parameter
 from tvm_mrcnn.schedules.cuda.conv import ConvKnobs
 from tvm_mrcnn.schedules.cuda.operands import Terms, sum_length
 from tvm_mrcnn.schedules.cuda.pipeline import PIECE, PipelinedProduct, WarpProduct

@@ -15,7 +15,7 @@ from tvm_mrcnn.ops.compute import Compute, Expr, ceil_div, f32, i64
 from tvm_mrcnn.ops.conv import Conv
 from tvm_mrcnn.ops.kernel import Kernel
 from tvm_mrcnn.ops.roi_pool import RoiPool
-from tvm_mrcnn.schedules.cuda.code import WARP, i32
+from tvm_mrcnn.schedules.code import WARP, i32
 from tvm_mrcnn.schedules.cuda.matmul import Share, multiply
 from tvm_mrcnn.schedules.cuda.products import FmaProduct, Tile
 from tvm_mrcnn.schedules.cuda.roi_pool import sample_counts

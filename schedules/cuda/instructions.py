@@ -6,7 +6,7 @@ A fragment is an array of registers, with the layout that the PTX manual gives f
 from tvm import tirx
 
 from tvm_mrcnn.ops.compute import Expr, i64
-from tvm_mrcnn.schedules.cuda.code import Code, i32
+from tvm_mrcnn.schedules.code import Code, i32
 from tvm_mrcnn.targets import Target
 
 MATRIX_LOADS, ASYNC_COPIES = 75, 80  # the first architectures with `ldmatrix` and `mma.sync`, and with `cp.async`

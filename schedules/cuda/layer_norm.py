@@ -9,7 +9,7 @@ from tvm_mrcnn.ops import layer_norm as ops
 from tvm_mrcnn.ops.compute import Expr, ceil_div, f32, i64
 from tvm_mrcnn.ops.kernel import Kernel
 from tvm_mrcnn.ops.layer_norm import LayerNorm
-from tvm_mrcnn.schedules.cuda.code import WARP, Code
+from tvm_mrcnn.schedules.code import WARP, Code
 
 _ROWS = 4  # of a block
 

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator
 from tvm import tirx
 
 from tvm_mrcnn.ops.compute import Expr
-from tvm_mrcnn.schedules.cuda.code import Code
+from tvm_mrcnn.schedules.code import Code
 from tvm_mrcnn.schedules.cuda.products import FmaProduct, WmmaProduct
 from tvm_mrcnn.schedules.cuda.stages import Stages, at_lane
 

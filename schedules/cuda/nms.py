@@ -12,8 +12,8 @@ from tvm import tirx
 from tvm_mrcnn.ops.compute import Expr, ceil_div, f32
 from tvm_mrcnn.ops.kernel import Kernel
 from tvm_mrcnn.ops.selection import ABSENT, CANDIDATE_WIDTH, DROPPED, GROUP, SCORE, Nms, Suppression
+from tvm_mrcnn.schedules.code import Code, i32, load
 from tvm_mrcnn.schedules.cuda import soft_nms
-from tvm_mrcnn.schedules.cuda.code import Code, i32, load
 from tvm_mrcnn.targets import Target
 
 _BATCH = 64  # and the bits of a word

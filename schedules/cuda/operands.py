@@ -10,8 +10,8 @@ from tvm import tirx
 from tvm_mrcnn.ops import conv as ops
 from tvm_mrcnn.ops.compute import Expr, ceil_div, i64
 from tvm_mrcnn.ops.conv import Conv
+from tvm_mrcnn.schedules.code import i32, vector_lanes
 from tvm_mrcnn.schedules.cuda import instructions as ptx
-from tvm_mrcnn.schedules.cuda.code import i32, vector_lanes
 from tvm_mrcnn.schedules.cuda.matmul import Share
 from tvm_mrcnn.schedules.cuda.pipeline import PIECE, PipelinedProduct
 from tvm_mrcnn.schedules.cuda.products import Tile

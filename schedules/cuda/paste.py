@@ -8,7 +8,7 @@ from tvm import tirx
 from tvm_mrcnn.ops import masks as ops
 from tvm_mrcnn.ops.compute import CHANNEL_MULTIPLE, Expr, ceil_div, i64
 from tvm_mrcnn.ops.kernel import Kernel
-from tvm_mrcnn.schedules.cuda.code import Code, i32
+from tvm_mrcnn.schedules.code import Code, i32
 from tvm_mrcnn.schedules.cuda.scans import block_scan, warp_reduce
 from tvm_mrcnn.schedules.cuda.stages import Stages
 from tvm_mrcnn.targets import Target

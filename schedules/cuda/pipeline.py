@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from tvm import tirx
 
 from tvm_mrcnn.ops.compute import Expr
+from tvm_mrcnn.schedules.code import Code, i32
 from tvm_mrcnn.schedules.cuda import instructions as ptx
-from tvm_mrcnn.schedules.cuda.code import Code, i32
 from tvm_mrcnn.schedules.cuda.products import SIDE, StripProduct, Tile
 
 PIECE = 8  # float16 values in one copy, and in a row of one of `ldmatrix`'s matrices

@@ -11,7 +11,7 @@ from collections.abc import Sequence
 from tvm import tirx
 
 from tvm_mrcnn.ops.compute import Compute, Expr, ceil_div, i64
-from tvm_mrcnn.schedules.cuda.code import WARP, load
+from tvm_mrcnn.schedules.code import WARP, load
 from tvm_mrcnn.schedules.cuda.stages import Stages
 from tvm_mrcnn.targets import Target
 

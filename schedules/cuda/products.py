@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from tvm import tirx
 
 from tvm_mrcnn.ops.compute import Expr, f32
-from tvm_mrcnn.schedules.cuda.code import WARP, Code, item_bytes, vector_lanes
+from tvm_mrcnn.schedules.code import WARP, Code, item_bytes, vector_lanes
 from tvm_mrcnn.schedules.cuda.stages import LANE
 
 Finish = Callable[[Expr, Expr, Expr, int], None]  # gets a row, a first column, a vector of sums and its length

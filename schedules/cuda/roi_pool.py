@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from tvm_mrcnn.ops import roi_pool as ops
 from tvm_mrcnn.ops.compute import Expr
 from tvm_mrcnn.ops.kernel import Kernel
-from tvm_mrcnn.schedules.cuda.code import i32, vector_lanes
+from tvm_mrcnn.schedules.code import i32, vector_lanes
 from tvm_mrcnn.schedules.cuda.stages import LANE, Stages, at_lane
 from tvm_mrcnn.targets import Target
 

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from tvm import tirx
 
 from tvm_mrcnn.ops.compute import Expr, as_type, dtype_of
-from tvm_mrcnn.schedules.cuda.code import WARP, Code
+from tvm_mrcnn.schedules.code import WARP, Code
 
 _DISTANCES = [1 << bit for bit in range(WARP.bit_length() - 1)]
 

@@ -4,7 +4,7 @@ from tvm import tirx
 
 from tvm_mrcnn.ops.compute import Expr, f32, i64
 from tvm_mrcnn.ops.selection import ABSENT, DROPPED, GROUP, SCORE, Suppression, key_index, key_score, sort_key
-from tvm_mrcnn.schedules.cuda.code import Code, i32, load
+from tvm_mrcnn.schedules.code import Code, i32, load
 from tvm_mrcnn.schedules.cuda.scans import block_max
 from tvm_mrcnn.schedules.cuda.top_k import NO_KEY
 

@@ -9,7 +9,7 @@ import tvm_ffi
 from tvm import te, tirx
 
 from tvm_mrcnn.ops.compute import PLACED, Compute, Expr, as_type, dtype_of, i64, size
-from tvm_mrcnn.schedules.cuda.code import Code, load, parameter, variables
+from tvm_mrcnn.schedules.code import Code, load, parameter, variables
 
 Bindings = dict[tirx.Var, Expr]
 LANE = tirx.Var("lane", "int32")  # in an index: each of a vector's consecutive elements

@@ -14,8 +14,8 @@ from tvm_mrcnn.ops import conv as ops
 from tvm_mrcnn.ops.compute import Expr, ceil_div, f32, size
 from tvm_mrcnn.ops.fused import PooledStem
 from tvm_mrcnn.ops.kernel import Kernel
+from tvm_mrcnn.schedules.code import WARP, Code, i32, load, parameter
 from tvm_mrcnn.schedules.cuda import instructions as ptx
-from tvm_mrcnn.schedules.cuda.code import WARP, Code, i32, load, parameter
 from tvm_mrcnn.schedules.cuda.pipeline import PIECE, Swizzled, WarpProduct
 from tvm_mrcnn.schedules.cuda.products import SIDE
 

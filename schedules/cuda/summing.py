@@ -6,8 +6,8 @@ from tvm import tirx
 
 from tvm_mrcnn.ops.compute import Expr
 from tvm_mrcnn.ops.conv import Conv
+from tvm_mrcnn.schedules.code import MOST_SHARED_BYTES, Code, most_dynamic_bytes
 from tvm_mrcnn.schedules.cuda import instructions as ptx
-from tvm_mrcnn.schedules.cuda.code import MOST_SHARED_BYTES, Code, most_dynamic_bytes
 from tvm_mrcnn.schedules.cuda.matmul import multiply
 from tvm_mrcnn.schedules.cuda.operands import Operands, PipelinedOperands, Terms
 from tvm_mrcnn.schedules.cuda.pipeline import PipelinedProduct

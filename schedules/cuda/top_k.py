@@ -25,7 +25,7 @@ from tvm_mrcnn.ops.selection import (
     sort_key,
     stored,
 )
-from tvm_mrcnn.schedules.cuda.code import WARP, Code, i32, load
+from tvm_mrcnn.schedules.code import WARP, Code, i32, load
 from tvm_mrcnn.schedules.cuda.scans import block_scan, warp_reduce
 from tvm_mrcnn.targets import Target
 

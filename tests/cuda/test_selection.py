@@ -4,7 +4,6 @@ import functools
 import itertools
 
 import numpy as np
-import pytest
 import torch
 import torchvision
 from plain_soft_nms import soft_nms
