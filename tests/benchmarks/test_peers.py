@@ -61,7 +61,7 @@ def test_a_failed_export_leaves_nothing_in_the_cache(tmp_path):
     assert not list(tmp_path.iterdir())
 
 
-@pytest.mark.skipif(torch.backends.cpu.get_cpu_capability() != "AVX512", reason="there is nothing to cap")
+@pytest.mark.skipif(torch.backends.cpu.get_cpu_capability() != "AVX512", reason="hardware: there is nothing to cap")
 def test_the_cap_reaches_pytorch():
     assert call_once("torch.backends.cpu:get_cpu_capability", environment=peers.environment(1, avx2=True)) == "AVX2"
 

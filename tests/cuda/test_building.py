@@ -128,7 +128,7 @@ def test_the_cuda_runtime_is_found_where_pip_put_it():
 @pytest.mark.full
 def test_the_command_on_a_machine_without_a_gpu(nvcc, tmp_path, capsys):
     if not targets.resolve("cuda").assumed:
-        pytest.skip("this machine has a GPU")
+        pytest.skip("hardware: this machine has a GPU")
     assert command.main(["--target", "cuda", "-o", str(tmp_path / "model")]) == 0
     printed = capsys.readouterr()
     assert "No GPU was found" in printed.err and re.search(r"sm_75, sm_80, sm_90, and PTX", printed.out)

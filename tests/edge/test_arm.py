@@ -13,7 +13,7 @@ from tvm_mrcnn.deployment.folder import glibc_floor
 from tvm_mrcnn.errors import ArtifactError
 from tvm_mrcnn.runtime.record import Record
 
-pytestmark = pytest.mark.skipif(platform.machine() != "x86_64", reason="cross builds start on x86")
+pytestmark = pytest.mark.skipif(platform.machine() != "x86_64", reason="hardware: cross builds start on x86")
 
 QEMU = ["qemu-aarch64", "-cpu", "cortex-a76", "-L", "/usr/aarch64-linux-gnu"]
 AARCH64 = (183).to_bytes(2, "little")  # ELF's number for it

@@ -18,7 +18,7 @@ from tvm_mrcnn.deployment.folder import glibc_floor
 from tvm_mrcnn.errors import ArtifactError
 from tvm_mrcnn.system import downloads
 
-pytestmark = pytest.mark.skipif(platform.machine() != "x86_64", reason="the stand-in needs x86")
+pytestmark = pytest.mark.skipif(platform.machine() != "x86_64", reason="hardware: the stand-in needs x86")
 
 PRESET = "jetson-orin"
 SETTINGS = {**tiny_models.SIZES, "rpn_post_nms_top_n": 50, "max_detections": 12}

@@ -51,7 +51,7 @@ def test_the_hot_loops_are_neon_fmas_without_spills(name, layer):
         assert not [line for line in lines if re.match(rf"ld\w+\t[qds]\d.*\[{stack}", line)]
 
 
-@pytest.mark.skipif(platform.machine() == "aarch64", reason="nothing is cross-compiled here")
+@pytest.mark.skipif(platform.machine() == "aarch64", reason="hardware: nothing is cross-compiled here")
 @pytest.mark.parametrize("name", ["aarch64", "rpi4", "rpi5"])
 def test_a_missing_cross_compiler_is_named(name, monkeypatch, tmp_path):
     monkeypatch.setattr(shutil, "which", lambda name: None)

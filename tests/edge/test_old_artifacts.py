@@ -16,7 +16,7 @@ def test_there_is_one_of_the_current_format():
     assert any(path.name.startswith(f"format-{artifact.FORMAT_VERSION}-") for path in ARCHIVES)
 
 
-@pytest.mark.skipif(platform.machine() != "x86_64", reason="they hold x86 code")
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="hardware: they hold x86 code")
 @pytest.mark.parametrize("archive", ARCHIVES, ids=lambda path: path.name)
 def test_it_loads_and_gives_the_answers_of_torchvision(archive, command, tmp_path):
     (tmp_path / "model").mkdir()

@@ -80,7 +80,7 @@ def convolved(op, machine, inputs, weight, bias, size, folder, knobs=None):
         return run(compile_kernel(kernel.func, HOST), arguments, [output])[0]
     if target.machine == "aarch64" and platform.machine() != "aarch64":
         return emulated(built, arguments, output, folder)
-    pytest.skip(f"compiled, but this CPU lacks {needs}")
+    pytest.skip(f"hardware: compiled, but this CPU lacks {needs}")
 
 
 def exact(x, weight, bias, op, size):

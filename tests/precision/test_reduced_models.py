@@ -21,7 +21,9 @@ from tvm_mrcnn.schedules.llvm import conv, dot
 from tvm_mrcnn.spec import ModelSpec
 from tvm_mrcnn.spec.layer import Layer
 
-needs_int8 = pytest.mark.skipif("int8" not in reduction.precisions(HOST), reason="this CPU cannot speed up int8")
+needs_int8 = pytest.mark.skipif(
+    "int8" not in reduction.precisions(HOST), reason="hardware: this CPU cannot speed up int8"
+)
 pytestmark = pytest.mark.filterwarnings("ignore:The file does not record BatchNorm's epsilon")
 
 
@@ -71,7 +73,7 @@ def test_compile_calibrates_and_reports(command, tiny_artifact, tmp_path, monkey
         (["--calibrate", "{}"], "not fp32"),
     ],
 )
-@pytest.mark.skipif(HOST.machine != "x86_64", reason="names x86 targets")
+@pytest.mark.skipif(HOST.machine != "x86_64", reason="hardware: names x86 targets")
 def test_requests_that_cannot_work(command, tmp_path, arguments, message):
     (tmp_path / "cut off.jpg").write_bytes(b"\xff\xd8\xff")
     status, text = command(*(argument.format(tmp_path) for argument in arguments))

@@ -49,7 +49,7 @@ def test_the_environment_can_lower_the_default(machine, monkeypatch, value, thre
     assert host.default_threads() == threads
 
 
-@pytest.mark.skipif(os.uname().machine != "x86_64", reason="x86 levels")
+@pytest.mark.skipif(os.uname().machine != "x86_64", reason="hardware: x86 levels")
 @pytest.mark.parametrize(
     ("flags", "target"),
     [

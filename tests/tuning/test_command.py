@@ -107,7 +107,7 @@ def test_compile_uses_logs_and_gives_the_same_answers(tmp_path, target, tiny_che
 @pytest.mark.shared
 def test_int8_kernels_are_tuned_without_photos(tiny_checkpoint, tmp_path, logged):
     if "int8" not in reduction.precisions(targets.resolve("llvm")):
-        pytest.skip("this CPU cannot speed up int8")
+        pytest.skip("hardware: this CPU cannot speed up int8")
     model = ["--weights", str(tiny_checkpoint), "--min-size", "96", "--precision", "int8"]
     kernels = ["--kernel", "stage1.0.conv3", "--kernel", "fpn.output0"]
     assert tune.main([*model, *kernels, "--trials", "8", "--tuning-logs", str(tmp_path)]) == 0
@@ -119,7 +119,7 @@ def test_int8_kernels_are_tuned_without_photos(tiny_checkpoint, tmp_path, logged
 @pytest.mark.shared
 def test_int16_kernels_are_tuned(tmp_path, logged):
     if "int16" not in reduction.precisions(targets.resolve("llvm")):
-        pytest.skip("this CPU cannot speed up int16")
+        pytest.skip("hardware: this CPU cannot speed up int16")
     operator = ["--op", "conv2d", "--shape", "1,64,20,20", "--set", "after_relu=true", "--precision", "int16"]
     assert tune.main([*operator, "--trials", "4", "--tuning-logs", str(tmp_path)]) == 0
     records = logged(tmp_path)
@@ -156,4 +156,4 @@ def test_a_cuda_run_needs_a_gpu(tmp_path):
         with pytest.raises(Error, match=r"no GPU to measure on.*--export"):
             tune.main([*CONV, "--target", "cuda", "--tuning-logs", str(tmp_path)])
     else:
-        pytest.skip("this machine has a GPU")
+        pytest.skip("hardware: this machine has a GPU")
