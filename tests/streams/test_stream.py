@@ -3,10 +3,13 @@ import io
 import itertools
 import os
 import socket
+import subprocess
+import sys
 import threading
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from subprocess import PIPE
 
 import numpy as np
 import pytest
@@ -60,6 +63,20 @@ def test_a_pipe_loses_no_frame(module, named):
         else:
             with Path("pipe").open("rb") as file:
                 assert steps(module.stream(file)) == list(range(12))
+
+
+def test_a_program_can_end_while_its_standard_input_is_silent(module):
+    source = """if True:
+        import sys, scripted_engine, tvm_mrcnn
+        with scripted_engine.scripted():
+            results = tvm_mrcnn.Module.load("model").stream(sys.stdin.buffer)
+        print([next(results).frame for _ in range(79)][-1])
+    """
+    environment = {**os.environ, "PYTHONPATH": os.pathsep.join(sys.path)}
+    with subprocess.Popen([sys.executable, "-c", source], stdin=PIPE, stdout=PIPE, env=environment) as process:
+        process.stdin.write(Path(film("a.mkv", [scene()] * 80, codec="ffv1")).read_bytes())
+        process.stdin.flush()
+        assert process.wait(2 * WAIT) == 0 and process.stdout.read() == b"78\n"
 
 
 def test_an_iterable_of_any_images(module):

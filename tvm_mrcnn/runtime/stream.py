@@ -5,6 +5,7 @@ import contextlib
 import dataclasses
 import itertools
 import os
+import sys
 import threading
 from collections.abc import Callable, Generator, Iterable, Iterator
 from dataclasses import dataclass
@@ -111,7 +112,7 @@ class _Ahead:
                     self._changed.notify_all()
                 yield frame
         finally:
-            if decoder.is_alive():
+            if not sys.is_finalizing():  # then the decoder is frozen, and may hold the lock
                 self._end()
                 decoder.join(_CLOSING)
         if self._error is not None:

@@ -1,6 +1,7 @@
 """Decodes video files, pipes, stream addresses and cameras through PyAV."""
 
 import contextlib
+import io
 import os
 import re
 from collections.abc import Iterator
@@ -43,6 +44,16 @@ def is_address(source: object) -> bool:
     return isinstance(source, str) and re.match(r"(?!file:)[a-z][a-z0-9+]+://", source) is not None
 
 
+class _Pipe:
+    """Reads past the buffer, which would hold frames back until it is full, and whose lock would block the exit."""
+
+    def __init__(self, file: io.BufferedReader) -> None:
+        self._file, self._buffered = file, io.BytesIO(file.read1())
+
+    def read(self, size: int) -> bytes:
+        return self._buffered.read(size) or self._file.raw.read(size) or b""
+
+
 class Video:
     """An open video. Use it in a `with` block."""
 
@@ -64,6 +75,8 @@ class Video:
                 target = f"file:{self._name}"
         else:
             self._name = "The video"
+            if isinstance(source, io.BufferedReader) and not source.seekable():
+                target = _Pipe(source)
         self._av = require("av", f"Reading {self._name}")
         with self._reading():
             self._container = self._av.open(target, "r", metadata_errors="replace", **arguments)
