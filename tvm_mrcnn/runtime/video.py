@@ -80,7 +80,7 @@ class Video:
         self._av = require("av", f"Reading {self._name}")
         with self._reading():
             self._container = self._av.open(target, "r", metadata_errors="replace", **arguments)
-        self._stream = self._container.streams.best("video") if self._container.streams.video else None
+        self._stream = self._container.streams.best("video")
         if self._stream is None or self._stream.codec_context is None:
             self._container.close()
             raise InputError(f"{self._name} has no video stream that can be decoded.")
