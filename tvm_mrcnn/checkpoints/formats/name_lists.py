@@ -26,7 +26,8 @@ _ASSIGNMENT = re.compile(r"\w+\s*=\s*(?=[\[({])")
 _BRACKETED = re.compile(r"""\{|[\[(](\s|u?['"]|\{)|[\[(][^\[\]()]*[\])]\Z""")
 _YAML = re.compile(rf"(- .*\n?)+\Z|(?s:.*\n)?({'|'.join(KEYS)}):")
 _GAP = r"(?P<gap>\s*(?:[:=,;|]|->|=>)\s*|[.)]\s+|\s+-\s+|\s+)"
-_NUMBERED = (re.compile(rf"(?P<id>\d{{1,9}}){_GAP}(?P<name>.+)"), re.compile(rf"(?P<name>.+?){_GAP}(?P<id>\d{{1,9}})"))
+_ID = r"(?P<id>\d{1,9})(?:\.0)?"
+_NUMBERED = (re.compile(rf"{_ID}{_GAP}(?P<name>.+)"), re.compile(rf"(?P<name>.+?){_GAP}{_ID}"))
 _HEADING = re.compile(r"(?i)(?:[\W_]*(?:id|index|idx|class|label|category|name)(?:e?s)?)+\W*")
 
 
@@ -78,6 +79,8 @@ def from_value(value: Any, label: str) -> NameList:
 
 
 def _from_text(text: str, count: int, label: str, is_json: bool = False) -> NameList:
+    if not text.strip():
+        raise InputError(f"{label} is empty. {_FORMS}")
     if is_json:
         return from_value(_parsed(text, label), label)
     lines = [line.strip() for line in text.split("\n") if line.strip() and not line.startswith("# ")]
@@ -92,7 +95,7 @@ def _from_text(text: str, count: int, label: str, is_json: bool = False) -> Name
     if len(lines) == 1 and count > 1:
         lines = re.split(r"[,;\t]", lines[0])
     lines = [line.strip().rstrip(",;\t ") for line in lines if line.strip(",;\t ")]
-    if len(lines) > count and _HEADING.fullmatch(lines[0][:40]):
+    if len(lines) > count and _HEADING.fullmatch(re.split(r"[,;\t]", lines[0][:24])[0]):
         del lines[0]
     return _from_numbered_lines(lines, label) or NameList(label, _checked(list(map(_unquoted, lines)), label))
 
@@ -120,7 +123,7 @@ def _from_numbered_lines(lines: list[str], label: str) -> NameList | None:
             raise InputError(f"{label} has more columns than an id and a name, as in {lines[0]!r}. {_FORMS}")
         note = f"In {label}, the number on each line is taken as the label, and not as a part of the name."
         return replace(_numbered(list(zip(ids, names, strict=True)), label), notes=(note,) * spaced)
-    if len(lines) > 1 and any(all(gap in line for line in lines) for gap in ";\t"):
+    if len(lines) > 1 and all(re.search(r"[;\t]|,\S", line) for line in lines):
         raise InputError(f"{label} has several columns, as in {lines[0]!r}. {_FORMS}")
     return None
 
