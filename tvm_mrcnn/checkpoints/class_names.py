@@ -63,10 +63,6 @@ def default_names(count: int, first_id: int) -> tuple[tuple[str, ...], str]:
     return names, f"No file names the {count} class(es), so they are called {names[0]} and so on."
 
 
-def given_names(given: Sequence[str] | Path | str, count: int) -> tuple[str, ...]:
-    return _given(given, count, "", ()).names
-
-
 def _stored(stored: Mapping[str, Any], count: int) -> tuple[Naming | None, tuple[str, ...]]:
     doubts = []
     for where, value in stored.items():
