@@ -69,7 +69,7 @@ class Cascade(nn.Module):
 
 def cascade_model():
     """A cascade whose heads have convolutions with BatchNorm, and the same as a spec."""
-    model = limited(seed=3, v2=True)
+    model = limited(seed=6, v2=True)
     plain, cascade, stages = copy.deepcopy(model), Cascade(model.roi_heads), []
     for head, predictor in cascade.stages:
         plain.roi_heads.box_head, plain.roi_heads.box_predictor = head, predictor

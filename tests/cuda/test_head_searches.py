@@ -16,7 +16,7 @@ def test_peaks_are_those_of_the_whole_resized_heatmap(run):
     rois = np.hstack([np.zeros((len(sides), 1)), corners, corners + sides]).astype("f4")
     maps = rng.normal(size=(len(rois), 9, 16, 16)).astype("f4")
     flat, op = maps.reshape(-1, 16, 16), Peaks(16, 9)
-    (found,), (none,) = run([(op, [flat[: 9 * n], rois[:n]], [((9 * n, 3), "f4")]) for n in (len(rois), 0)])
+    (found,), (none,) = run([(op, [flat[: 9 * n], rois[:n]], [((9 * n, 3), "float32")]) for n in (len(rois), 0)])
     points, scores = heatmaps_to_keypoints(torch.tensor(maps), torch.tensor(rois[:, 1:]))
     np.testing.assert_allclose(found[:, :2], points[..., :2].reshape(-1, 2), atol=1e-3)
     np.testing.assert_allclose(found[:, 2], scores.ravel(), atol=1e-4)

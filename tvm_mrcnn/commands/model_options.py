@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from tvm_mrcnn.agreement import RULES
 from tvm_mrcnn.errors import InputError
 
 
@@ -18,7 +19,7 @@ def add_model_options(parser: argparse.ArgumentParser) -> None:
         default="llvm",
         help="llvm (this CPU, the default), cuda, cuda:sm_87, a preset such as x86-64-v3, or a TVM target in JSON",
     )
-    add("--precision", default="fp32", choices=["fp32", "int16", "fp16", "bf16", "int8"], help="default: fp32")
+    add("--precision", default="fp32", choices=list(RULES), help="default: fp32")
     add(
         "--calibrate",
         type=Path,
