@@ -17,6 +17,7 @@ def build(op: ops.Paste) -> Kernel:
     detection, y, byte = sch.get_loops(stage("result"))
     sch.compute_at(stage("stretched"), detection)
     sch.compute_at(stage("ringed"), detection)
+    sch.compute_at(stage("level"), detection)  # read from the input, it would keep LLVM from vectorising
     sch.parallel(detection)
     for loop in (y, byte, sch.get_loops(stage("stretched"))[-1]):
         low.trim(loop)

@@ -149,12 +149,13 @@ def paste(op: Paste) -> Compute:
 
     stretched = te.compute((count, op.side + 2, 8, most_bytes), stretch, "stretched")
 
+    level = te.compute((count,), lambda _: thresholds[MASK_THRESHOLD], "level")
+
     def pack(d: Expr, y: Expr, byte: Expr) -> Expr:
         at, bits = op.source(boxes[d, 1], boxes[d, 3], y + window[d, 1]), tirx.const(0, "int32")
-        threshold = thresholds[MASK_THRESHOLD]
         for bit in range(8):
             value = between(at, lambda near, bit=bit: stretched[d, near, bit, byte])
-            covered = value >= threshold if op.rule == "sampled" else value > threshold
+            covered = value >= level[d] if op.rule == "sampled" else value > level[d]
             bits |= tirx.Select(covered, 1 << bit, 0)
         exists = tirx.all(y < i64(window[d, 3]), byte < row_bytes(d))
         return placed(bits.astype("uint8"), exists, offset[d] + y * row_bytes(d) + byte)
