@@ -14,7 +14,7 @@ _START_SECONDS = 120.0
 class Child:
     def __init__(self, prepare: Callable[[], object]) -> None:
         """`prepare` runs first in each new process, on no call's time."""
-        self._prepare, self._closed = prepare, False
+        self._prepare, self._prepared, self._closed = prepare, False, False
         self._start()
 
     def call(self, seconds: float, function: Callable[..., Any], *arguments: Any) -> Any:
