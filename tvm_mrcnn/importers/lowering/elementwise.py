@@ -17,8 +17,8 @@ from tvm_mrcnn.importers.lowering.indexing import broadcast_shape, is_set
 from tvm_mrcnn.importers.lowering.registry import lowers
 from tvm_mrcnn.importers.lowering.sizes import Unfit
 from tvm_mrcnn.importers.lowering.values import Index, Memory, Value, broadcast_index
-from tvm_mrcnn.ops.activations import let
-from tvm_mrcnn.ops.compute import Expr, as_type, dtype_of, f32
+from tvm_mrcnn.ops import activations
+from tvm_mrcnn.ops.compute import Expr, dtype_of, f32, i64
 from tvm_mrcnn.ops.conv import Activation, activate
 
 DTYPES = ("float32", "int64", "int32", "uint8", "bool")
@@ -39,9 +39,14 @@ def _is_float(x: Expr) -> bool:
     return dtype_of(x) == "float32"
 
 
+def let(value: Expr, body: Callable[[Expr], Expr]) -> Expr:
+    """Whole numbers are bound as int64, since TVM widens such a variable but not the expression around it."""
+    return activations.let(value if _is_float(value) else i64(value), body)
+
+
 def _nonzero(x: Expr) -> Expr:
     """A whole number divided by 0 would end the process."""
-    return x if _is_float(x) else let(x, lambda x: tirx.Select(tirx.EQ(x, as_type(0, dtype_of(x))), x + 1, x))
+    return let(x, lambda x: tirx.Select(tirx.EQ(x, i64(0)), i64(1), x))
 
 
 def _compared(relation: Callable[..., Expr], *operands: Expr) -> Expr:
@@ -155,7 +160,27 @@ def modulo(low: Emitter, a: Operand, b: Operand, *, fmod: int = 0) -> Value:
 def power(low: Emitter, x: Operand, exponent: Operand) -> Value:
     if isinstance(exponent, np.ndarray) and exponent.ndim == 0 and exponent.dtype != object and exponent in (2, 3):
         return apply(low, lambda value: let(value, lambda x: x * x if exponent == 2 else x * x * x), x)
-    return apply(low, lambda a, b: tirx.power(f32(a), f32(b)), x, exponent)
+    return apply(low, _power, x, exponent)
+
+
+def _power(base: Expr, exponent: Expr) -> Expr:
+    if _is_float(base):
+        return tirx.power(base, f32(exponent))
+    if _is_float(exponent):
+        return tirx.power(base.astype("float64"), exponent.astype("float64"))
+    return let(base, lambda base: let(exponent, functools.partial(_whole_power, base)))
+
+
+def _whole_power(base: Expr, exponent: Expr) -> Expr:
+    """Exact, by squaring. Beyond six bits of exponent only 0, 1 and -1 do not overflow, so its parity is enough."""
+
+    def from_bit(bit: int, square: Expr) -> Expr:
+        taken = exponent // 2**bit % 2
+        factor = (square - 1) * (tirx.max(taken, i64(exponent > 63)) if bit == 1 else taken) + 1
+        return factor if bit == 5 else factor * let(square * square, functools.partial(from_bit, bit + 1))
+
+    is_unit = i64(tirx.EQ(base, i64(1))) + i64(tirx.EQ(base, i64(-1)))
+    return from_bit(0, base) * tirx.max(i64(exponent >= 0), is_unit)
 
 
 @lowers("Where")
@@ -164,7 +189,8 @@ def where(low: Emitter, condition: Operand, a: Operand, b: Operand) -> Value:
 
 
 @lowers("Cast")
-def cast(low: Emitter, x: Operand, *, to: int, saturate: int = 1) -> Value:
+def cast(low: Emitter, x: Operand, *, to: int, saturate: int = 1, round_mode: str = "up") -> Value:
+    """The last two concern only floats of 8 bits, which are refused."""
     x, dtype = low.value(x), element_type(to)
     if dtype not in DTYPES:
         raise Unfit(f"the type {dtype} is not supported")
@@ -174,7 +200,7 @@ def cast(low: Emitter, x: Operand, *, to: int, saturate: int = 1) -> Value:
 
 
 @lowers("CastLike")
-def cast_like(low: Emitter, x: Operand, other: Operand, *, saturate: int = 1) -> Value:
+def cast_like(low: Emitter, x: Operand, other: Operand, *, saturate: int = 1, round_mode: str = "up") -> Value:
     return cast(low, x, to=helper.np_dtype_to_tensor_dtype(np.dtype(low.value(other).dtype)))
 
 

@@ -2,14 +2,15 @@
 
 import functools
 import operator
+import re
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
-from onnx import helper
+from onnx import TensorProto, helper
 
 from tvm_mrcnn.importers.lowering import sizes
-from tvm_mrcnn.importers.lowering.sizes import Size, is_fixed, simple, size_array
+from tvm_mrcnn.importers.lowering.sizes import Size, Unfit, is_fixed, simple, size_array
 from tvm_mrcnn.importers.network import Network, Node
 
 _ZERO = np.zeros(1, np.float32)
@@ -22,14 +23,25 @@ class _Undecided(Exception):
 def element_type(code: int) -> str:
     """What we compute in for one of ONNX's types."""
     name = str(helper.tensor_dtype_to_np_dtype(code))
-    return "float32" if "float" in name else name
+    if name in ("float16", "bfloat16", "float32", "float64"):
+        return "float32"
+    if not re.fullmatch(r"bool|u?int(8|16|32|64)", name):
+        raise Unfit(f"the type {TensorProto.DataType.Name(code).lower()} is not supported")
+    return name
 
 
 def _slice(x: np.ndarray, starts: Any, ends: Any, axes: Any = None, steps: Any = None) -> np.ndarray:
-    index = [slice(None)] * x.ndim
     for position, axis in enumerate(range(len(starts)) if axes is None else axes):
-        index[axis] = slice(starts[position], ends[position], 1 if steps is None else steps[position])
-    return x[tuple(index)]
+        bounds = starts[position], ends[position], 1 if steps is None else steps[position]
+        x = np.take(x, np.array(sizes.slice_indices(x.shape[axis], *map(int, bounds)), np.int64), axis)
+    return x
+
+
+def _power(base: np.ndarray, exponent: np.ndarray) -> np.ndarray:
+    if "f" in (base.dtype.kind, exponent.dtype.kind):
+        return np.power(base, exponent).astype(base.dtype)
+    whole = np.power(base.astype(np.int64), abs(exponent.astype(np.int64)))
+    return np.where((exponent < 0) & (abs(base) != 1), 0, whole).astype(base.dtype)
 
 
 def _reshape(x: np.ndarray, shape: np.ndarray, allowzero: int = 0) -> np.ndarray:
@@ -39,7 +51,8 @@ def _reshape(x: np.ndarray, shape: np.ndarray, allowzero: int = 0) -> np.ndarray
 def _reduction(function: Callable[..., Any]) -> Callable[..., np.ndarray]:
     def reduce(x: np.ndarray, axes: Any = None, keepdims: int = 1, noop_with_empty_axes: int = 0) -> np.ndarray:
         chosen = () if axes is None else tuple(axes)
-        return function(x, chosen if chosen or noop_with_empty_axes else None, keepdims=bool(keepdims))
+        over = chosen if chosen or noop_with_empty_axes else None
+        return np.asarray(function(x, over, keepdims=bool(keepdims)), x.dtype)
 
     return reduce
 
@@ -70,7 +83,7 @@ _NUMBERS: dict[str, Callable[..., Any]] = {
     "Max": lambda *parts: functools.reduce(np.maximum, parts),
     "Min": lambda *parts: functools.reduce(np.minimum, parts),
     "Mod": lambda a, b, fmod=0: np.fmod(a, b) if fmod else np.mod(a, b),
-    "Pow": lambda a, b: np.power(a, b).astype(a.dtype),
+    "Pow": _power,
     "Range": lambda start, limit, delta: np.arange(start, limit, delta, dtype=start.dtype),
     "Reciprocal": lambda x: 1 / x,
 }
@@ -85,7 +98,9 @@ def _equal(first: Size, second: Size) -> bool:
 _ON_SIZES: dict[str, Callable[..., Any]] = {
     **{"Add": operator.add, "Sub": operator.sub, "Mul": operator.mul, "Mod": operator.mod},
     "Neg": operator.neg,
-    **{"Div": operator.floordiv, "FloorDiv": operator.floordiv, "Min": sizes.smaller, "Max": sizes.larger},
+    **{"Div": sizes.truncated_quotient, "FloorDiv": operator.floordiv},
+    "Min": lambda *parts: functools.reduce(sizes.smaller, parts),
+    "Max": lambda *parts: functools.reduce(sizes.larger, parts),
     "Equal": _equal,
 }
 
@@ -136,7 +151,7 @@ def fold_constants(network: Network) -> Network:
         if all(name in constants for name in node.inputs if name):
             try:
                 result = folded(node, [constants.get(name) for name in node.inputs])
-            except (ValueError, TypeError, IndexError):
+            except (Unfit, ValueError, TypeError, IndexError):
                 result = None  # lowering meets the node again, and names it
         if result is None:
             nodes.append(node)

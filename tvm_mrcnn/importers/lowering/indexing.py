@@ -162,7 +162,7 @@ def _run(low: Emitter, side: Size, start: Size, end: Size, step: Size) -> tuple[
     if not is_fixed(step) or step == 0:
         raise Unfit("its step must be fixed, and not 0")
     if all(map(is_fixed, (side, start, end))):
-        indices = range(side)[start:end:step]
+        indices = sizes.slice_indices(side, start, end, step)
         return indices.start, len(indices)
     lowest, highest = (0, side) if step > 0 else (-1, simple(side - 1))
 
@@ -177,6 +177,8 @@ def _run(low: Emitter, side: Size, start: Size, end: Size, step: Size) -> tuple[
         return backwards if negative else forwards
 
     first, last = within(start), within(end)
+    if step < 0 and not (is_fixed(start) and start >= -1):  # from before the axis, it takes the first element
+        first = sizes.larger(first, sizes.smaller(highest, 0))
     length = simple(ceil_div(last - first if step > 0 else first - last, abs(step)))
     if is_fixed(start) and is_fixed(end) and end - start == step == 1 and end != 0:
         # One element, which must be known as such to broadcast.

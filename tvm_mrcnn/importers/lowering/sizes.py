@@ -1,10 +1,13 @@
 """Arithmetic on sizes, each a Python int or an expression of the graph's size variables."""
 
+import contextlib
 import math
 from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
+import tvm
+import tvm_ffi
 from tvm import tirx
 
 from tvm_mrcnn.ops.compute import Expr, i64, substituted
@@ -47,6 +50,36 @@ def smaller(first: Size, second: Size) -> Size:
 
 def larger(first: Size, second: Size) -> Size:
     return max(first, second) if is_fixed(first) and is_fixed(second) else simple(tirx.max(i64(first), i64(second)))
+
+
+def truncated_quotient(dividend: Size, divisor: Size) -> Size:
+    """Rounded towards 0. Where it is the same, it is spelled as `//`, of which more can be proved."""
+    if is_fixed(divisor, 0):
+        raise Unfit("it divides a size by 0")
+    if _never_negative(dividend) and _never_negative(divisor):
+        return simple(dividend // (divisor if is_fixed(divisor) else larger(divisor, 1)))
+    above, below = (larger(size, simple(-size)) for size in (dividend, divisor))
+    signs = (larger(smaller(size, 1), -1) for size in (dividend, divisor))
+    return product([*signs, above // larger(below, 1)])
+
+
+def _never_negative(size: Size) -> bool:
+    if is_fixed(size):
+        return size >= 0
+    analyzer = tvm.sym.Analyzer()
+    with contextlib.ExitStack() as known:
+
+        def note(variable: tirx.Var) -> tirx.Var:
+            known.enter_context(analyzer.constraint_scope(variable >= 0))
+            return variable
+
+        tvm_ffi.structural_map(size, (tirx.Var, note))
+        return bool(analyzer.can_prove(size >= 0))
+
+
+def slice_indices(side: int, start: int, end: int, step: int) -> range:
+    """As in Python, but a slice that runs backwards from before the axis takes its first element."""
+    return range(side)[max(start, -side) : end : step]
 
 
 def ravel(index: Sequence[Expr], shape: Sequence[Size]) -> Expr:

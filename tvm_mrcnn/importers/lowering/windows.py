@@ -152,6 +152,12 @@ class _Axis:
         """PyTorch's "nearest", whose rounding can fall just short of a border."""
         return tirx.min(i64(f32(at) * (f32(self.step[0]) / f32(self.step[1]))), i64(self.old - 1))
 
+    def nearest_by_direction(self, at: Expr) -> Expr:
+        """Opset 10 rounds up along an axis that shrinks."""
+        if self.step[0] <= self.step[1]:
+            return self.nearest_in_float(at)
+        return tirx.min(i64(tirx.ceil(f32(at) / f32(self.step[1] / self.step[0]))), i64(self.old - 1))
+
     def neighbours(self, at: Expr, rule: str) -> list[tuple[Expr, Expr]]:
         """Two inputs, each with its weight."""
         above, below = self.source(at, rule)
@@ -206,8 +212,12 @@ def resize(
         plane = [axis.copied_if_equal() for axis in plane]
     if all(sizes.same(*axis.step) for axis in plane):
         return x
+    if nearest_mode == "by_direction" and all(axis.step[0] <= axis.step[1] for axis in plane):
+        nearest_mode = "floor"
 
     def at(memory: Memory, index: Index) -> Expr:
+        if (mode, nearest_mode) == ("nearest", "by_direction"):
+            return x.at(memory, [*index[:2], *(plane[a].nearest_by_direction(index[2 + a]) for a in (0, 1))])
         if (mode, rule, nearest_mode) == ("nearest", "asymmetric", "floor"):
             return x.at(memory, [*index[:2], *(plane[a].nearest_in_float(index[2 + a]) for a in (0, 1))])
         if mode == "nearest":

@@ -111,6 +111,7 @@ def _input(info: onnx.ValueInfoProto) -> Input:
 def _network(graph: onnx.GraphProto, opset: int) -> Network:
     constants, nodes = {tensor.name: _array(tensor) for tensor in graph.initializer}, []
     inputs = [_input(info) for info in graph.input if info.name not in constants]
+    read = {*(name for proto in graph.node for name in proto.input if name), *(each.name for each in graph.output)}
     for proto in graph.node:
         op = proto.op_type if proto.domain in ("", "ai.onnx") else f"{proto.domain}::{proto.op_type}"
         attributes = {attribute.name: _attribute(attribute, opset) for attribute in proto.attribute}
@@ -122,22 +123,24 @@ def _network(graph: onnx.GraphProto, opset: int) -> Network:
             constants[proto.output[0]] = np.asarray(value, np.float32 if kind.startswith("value_float") else None)
         else:
             name = proto.name or f"{op} -> {', '.join(proto.output)}"
-            nodes.append(_modern(Node(op, name, tuple(proto.input), tuple(proto.output), attributes), opset))
+            nodes.append(_modern(Node(op, name, tuple(proto.input), tuple(proto.output), attributes), opset, read))
     return Network(inputs, constants, nodes, [output.name for output in graph.output])
 
 
-def _modern(node: Node, opset: int) -> Node:
-    """The node with the meaning that its opset gives it spelled out."""
+def _modern(node: Node, opset: int, read: set[str]) -> Node:
+    """The node with the meaning that its opset gives it spelled out. `read` has the tensors that are in use."""
     defaults: dict[str, Any] = {}
     if node.op == "Upsample" or (node.op == "Resize" and opset < 11):
         node = dataclasses.replace(node, op="Resize", inputs=(node.inputs[0], "", node.inputs[1]))
-        defaults = {"coordinate_transformation_mode": "asymmetric", "nearest_mode": "floor"}
+        defaults = {"coordinate_transformation_mode": "asymmetric", "nearest_mode": "by_direction"}
     elif node.op == "RoiAlign" and opset < 16:
         defaults = {"coordinate_transformation_mode": "output_half_pixel"}
     elif node.op == "Softmax" and opset < 13:
         defaults = {"axis": 1, "to_the_end": True}
     elif node.op == "Split":
         defaults = {"num_outputs": len(node.outputs)}
-    elif node.op == "Dropout" and len(node.inputs) < 3:
+    elif node.op == "Dropout" and len(node.inputs) < 3 and not read.intersection(node.outputs[1:]):
         return Node("Identity", node.name, node.inputs[:1], node.outputs[:1])
+    elif node.op in ("LayerNormalization", "MaxPool") and not read.intersection(node.outputs[1:]):
+        node = dataclasses.replace(node, outputs=node.outputs[:1])
     return dataclasses.replace(node, attributes={**defaults, **node.attributes})
