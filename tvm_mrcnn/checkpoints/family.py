@@ -1,7 +1,8 @@
 """What a checkpoint family contributes."""
 
+import contextlib
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -10,9 +11,10 @@ import numpy as np
 
 from tvm_mrcnn.checkpoints.formats.state import Checkpoint
 from tvm_mrcnn.checkpoints.keymap import KeyMap
-from tvm_mrcnn.checkpoints.layers import Layers
+from tvm_mrcnn.checkpoints.layers import OTHER_BACKBONES, Layers
 from tvm_mrcnn.checkpoints.settings import Settings
 from tvm_mrcnn.config import ModelConfig
+from tvm_mrcnn.errors import CheckpointError
 from tvm_mrcnn.spec.backbones.resnet import ResNet
 from tvm_mrcnn.spec.detector import Detector
 from tvm_mrcnn.spec.layer import Shapes, count
@@ -41,6 +43,21 @@ def centred(widths: np.ndarray, heights: np.ndarray) -> np.ndarray:
 def level_bounds(strides: Sequence[int], side_at_16: float, epsilon: float) -> list[float]:
     """The sides from which `floor(4 + log2(side / side_at_16 + epsilon))` picks each level but the first."""
     return [side_at_16 * (stride / 16 - epsilon) for stride in strides[1:]]
+
+
+def pooled_strides(settings: Settings) -> Sequence[int]:
+    """Of the levels that the heads usually pool from. An imported backbone does not tell its extra level."""
+    neck = settings.detector.neck
+    return neck.strides[: max(sum(stride <= 32 for stride in neck.strides), 1) if settings.imported else neck.pooled]
+
+
+@contextlib.contextmanager
+def reading_backbone() -> Iterator[None]:
+    """Adds the way out to an error about a config's backbone or neck."""
+    try:
+        yield
+    except CheckpointError as error:
+        raise type(error)(f"{error}\n{OTHER_BACKBONES}") from error
 
 
 def first_pyramid_stage(state: Mapping[str, np.ndarray], stage_key: str, level_key: str) -> int:

@@ -12,6 +12,11 @@ from tvm_mrcnn.spec.detector import Detector
 from tvm_mrcnn.spec.layer import Shapes
 from tvm_mrcnn.spec.table import Entry, Table
 
+BODY = ("backbone.", "neck.")  # how every family's keys for the backbone and the neck begin
+OTHER_BACKBONES = """\
+A backbone or neck that is not built in can be compiled from its PyTorch module, with its weights loaded:
+    module = torch.nn.Sequential(model.backbone, model.neck)  # or whichever returns the pyramid's levels
+    tvm_mrcnn.compile_model(CHECKPOINT, config=CONFIG, backbone=module)"""
 _STATISTICS = ("running_mean", "running_var")
 _NORM_PARTS = ("weight", "bias", *_STATISTICS)
 _BARE = ".array"  # how the canonical name of a parameter that is no layer's ends, such as a position embedding
@@ -104,6 +109,9 @@ class Layers:
             lines += [f"Missing keys: {listed(missing)}."] if missing else []
             lines += [f"Surplus keys: {listed(surplus)}."] if surplus else []
             lines += [f"{what} are not supported." for sign, what in _UNSUPPORTED.items() if _any_has(sign, surplus)]
+            has_body = any(origin.startswith(BODY) for origin in self._origins.values())
+            if any(key.startswith(BODY) for key in (surplus if has_body else surplus + missing)):
+                lines.append(OTHER_BACKBONES)
             raise CheckpointError("\n".join(lines))
 
     def _key(self, layer: str, part: str) -> str:

@@ -15,7 +15,7 @@ from tvm_mrcnn.checkpoints.families import detectron2, maskrcnn_benchmark, mmdet
 from tvm_mrcnn.checkpoints.family import Family, assume_from_shapes
 from tvm_mrcnn.checkpoints.formats import containers
 from tvm_mrcnn.checkpoints.formats.state import Checkpoint, find_checkpoint
-from tvm_mrcnn.checkpoints.layers import Layers, order_classes
+from tvm_mrcnn.checkpoints.layers import BODY, OTHER_BACKBONES, Layers, order_classes
 from tvm_mrcnn.checkpoints.messages import listed
 from tvm_mrcnn.checkpoints.settings import Settings
 from tvm_mrcnn.checkpoints.validation import check_settings, check_shapes, validate
@@ -23,6 +23,7 @@ from tvm_mrcnn.config import ModelConfig
 from tvm_mrcnn.errors import CheckpointError
 from tvm_mrcnn.spec import ModelSpec
 from tvm_mrcnn.spec.backbones.resnet import ResNet
+from tvm_mrcnn.spec.parts import Backbone
 from tvm_mrcnn.spec.stages import ANCHORS
 from tvm_mrcnn.spec.table import Table
 
@@ -36,11 +37,13 @@ def load(
     overrides: Mapping[str, Any] = _NO_OVERRIDES,
     class_names: ClassNames = None,
     weights_key: str | None = None,
+    imported: Backbone | None = None,
 ) -> ModelSpec:
     """Reads a checkpoint of any family, and runs nothing from it or from its config.
 
     `weights` is a path, or one of the strings "demo", "coco" and "coco-v2". `overrides` are fields of ModelConfig
     with JSON values, and win over `config`. `class_names` is a list, a text file or a COCO annotation file.
+    With `imported`, the checkpoint's own backbone and neck are ignored.
     `weights_key` chooses among several sets of weights in the file.
     """
     ModelConfig().replace(overrides)  # a mistyped setting should not wait for a download
@@ -50,7 +53,9 @@ def load(
     found = _read(path, weights_key, downloaded=stock is not None)
     if isinstance(found, Checkpoint):
         stock = stock or published.recognised(path)
-        spec = _converted(found, config, overrides, class_names, stock)
+        spec = _converted(found, config, overrides, class_names, stock, imported)
+    elif imported:
+        raise CheckpointError(f"{path} is in tvm_mrcnn's own format. Another backbone needs a framework's checkpoint.")
     elif config is not None:
         raise CheckpointError(f"{path} holds its own settings, so {config} cannot apply. Use --set instead.")
     else:
@@ -97,7 +102,7 @@ def _recognised(state: Mapping[str, np.ndarray]) -> Family:
         raise CheckpointError(
             f"The backbone ({listed(body, most=3)}) is no ResNet, and a state dict does not describe its layers. "
             "Build the model in Python as for training, and compile that: model.load_state_dict(torch.load(FILE)); "
-            "tvm_mrcnn.compile_model(model.eval())."
+            f"tvm_mrcnn.compile_model(model.eval()).\n{OTHER_BACKBONES}"
         )
     return family
 
@@ -108,13 +113,17 @@ def _converted(
     overrides: Mapping[str, Any],
     class_names: ClassNames,
     stock: str | None = None,
+    imported: Backbone | None = None,
 ) -> ModelSpec:
     """`stock` names the published file that this is."""
     overrides = overrides if stock is None else {"bn_eps": published.EPSILONS[stock], **overrides}
+    if imported:
+        heads = {key: array for key, array in checkpoint.state.items() if not key.startswith(BODY)}
+        checkpoint = dataclasses.replace(checkpoint, state=heads)
     family = _recognised(checkpoint.state)
     state = {key: array for key, array in checkpoint.state.items() if not re.fullmatch(family.other_keys, key)}
     layers = Layers(state, family.keys(state))
-    settings = Settings(layers, family.conventions, overrides)
+    settings = Settings(layers, family.conventions, overrides, imported)
     if {"norm", "norm_groups"} & overrides.keys():
         layers.keep_norms("", bare_only=True)
     assume_from_shapes(settings, layers)
@@ -126,8 +135,10 @@ def _converted(
         backbone.channels > 3 and not (family is mmdet.FAMILY and settings.is_stated("channel_order"))
     ):
         settings.read("channel_order", lambda: "rgb")
-    if isinstance(backbone, ResNet) and not backbone.bottleneck:  # a basic block has no 1x1 convolution
-        settings.read("stride_in_1x1", lambda: False)
+    if not (backbone.bottleneck if isinstance(backbone, ResNet) else settings.detector.stages[0].blocks):
+        settings.read("stride_in_1x1", lambda: False)  # only a bottleneck has such a convolution
+    if not isinstance(backbone, ResNet) and not layers.variances():
+        settings.read("bn_eps", lambda: settings.config.bn_eps)
 
     config, detector = settings.config, settings.detector
     table = detector.enter(Table(layers.shapes, config, layers.origin, int(family.background_first)))
@@ -147,7 +158,7 @@ def _converted(
         assumed = ()
     source = {"family": family.name, "weights": None, "config": None, "class_names": named.origin}
     doubts = (*checkpoint.warnings, *settings.warnings, *named.warnings)
-    spec = ModelSpec(config, weights, named.names, source, assumed, doubts)
+    spec = ModelSpec(config, weights, named.names, source, assumed, doubts, imported)
     validate(spec)
     return spec
 

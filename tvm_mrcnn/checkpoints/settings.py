@@ -12,6 +12,7 @@ from tvm_mrcnn.checkpoints.layers import Layers
 from tvm_mrcnn.config import ModelConfig
 from tvm_mrcnn.errors import CheckpointError, InputError
 from tvm_mrcnn.spec.detector import Detector
+from tvm_mrcnn.spec.parts import Backbone
 
 # Settings that differ between models of one family, by the topic under which an assumption is reported.
 _TOPICS = {
@@ -29,11 +30,18 @@ _TOPICS = {
 class Settings:
     """What a family has found out about a model so far."""
 
-    def __init__(self, layers: Layers, conventions: Mapping[str, Any], overrides: Mapping[str, Any]) -> None:
+    def __init__(
+        self,
+        layers: Layers,
+        conventions: Mapping[str, Any],
+        overrides: Mapping[str, Any],
+        imported: Backbone | None = None,
+    ) -> None:
         ModelConfig().replace(overrides)  # a mistake in these is the user's, not the file's
         self._layers, self.overrides = layers, dict(overrides)
         self._config = ModelConfig().replace(conventions)
         self._stated = set(overrides)
+        self.imported = imported  # takes the place of the backbone and the neck, whose config is then not read
         self.class_names: dict[str, Any] = {}  # what may be names, by where it is, the most trusted first
         self.required_layers: set[str] = set()  # canonical layers that the weights must have
         self.anchors: np.ndarray | None = None  # those that the checkpoint stores
@@ -48,7 +56,7 @@ class Settings:
     @property
     def detector(self) -> Detector:
         """As the layers and the settings so far describe it."""
-        return Detector.found(self._layers.shapes, self.config)
+        return Detector.found(self._layers.shapes, self.config, self.imported)
 
     def is_stated(self, name: str) -> bool:
         return name in self._stated

@@ -45,6 +45,7 @@ def compile_model(
     tuning_logs: PathLike | None = None,
     example_inputs: Any = None,
     dynamic_shapes: Any = None,
+    backbone: "torch.nn.Module | None" = None,
 ) -> Path:
     """Compile a model into the folder `out`, which `Module.load` opens, and return that folder.
 
@@ -53,11 +54,14 @@ def compile_model(
 
     `model` can also be an ONNX file's path, a live torchvision MaskRCNN or FasterRCNN, or any other module together
     with `example_inputs` and, as `torch.export` takes it, `dynamic_shapes`. docs/importing.md has the details.
+
+    `backbone` takes the place of a checkpoint's backbone and neck. It gets the normalised, padded batch, and returns
+    the pyramid's levels, finest first, as a sequence or a dict.
     """
     resolved = check_request(target, precision, Path(out))
     records = logs.load(resolved, None if tuning_logs is None else Path(tuning_logs), warnings.warn)
     spec = load_spec(
-        model, config, min_size, max_size, settings, class_names, example_inputs, dynamic_shapes, weights_key
+        model, config, min_size, max_size, settings, class_names, example_inputs, dynamic_shapes, weights_key, backbone
     )
     for doubt in (*doubts(spec), *resolved.assumed):
         warnings.warn(doubt, stacklevel=2)
@@ -97,9 +101,12 @@ def load_spec(
     example_inputs: Any = None,
     dynamic_shapes: Any = None,
     weights_key: str | None = None,
+    backbone: Any = None,
 ) -> Model:
     sizes = {"min_size": min_size, "max_size": max_size}
     overrides = {**(settings or {}), **{name: value for name, value in sizes.items() if value is not None}}
+    if backbone is not None and (isinstance(model, ModelSpec) or importers.holds_graph(model)):
+        raise InputError("backbone goes with a checkpoint's path. A live model or an ONNX file holds its own.")
     if isinstance(model, ModelSpec):
         return dataclasses.replace(model, config=model.config.replace(overrides))
     names = Path(class_names) if isinstance(class_names, str | os.PathLike) else class_names
@@ -110,7 +117,8 @@ def load_spec(
             raise InputError("A graph has one set of weights. Leave out --weights-key.")
         return importers.load(model, overrides, names, example_inputs, dynamic_shapes)
     weights = model if isinstance(model, str) else Path(model)
-    return checkpoints.load(weights, None if config is None else Path(config), overrides, names, weights_key)
+    load = functools.partial(checkpoints.load, weights, config, overrides, names, weights_key)
+    return load() if backbone is None else importers.with_backbone(backbone, load)
 
 
 def build_artifact(

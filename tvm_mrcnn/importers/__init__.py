@@ -1,7 +1,7 @@
 """Reads live PyTorch models and ONNX files into a ModelSpec or an ArrayGraph. See docs/importing.md."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -10,8 +10,9 @@ from tvm_mrcnn.config import ModelConfig
 from tvm_mrcnn.errors import InputError
 from tvm_mrcnn.importers.arrays import ArrayGraph
 from tvm_mrcnn.spec import ModelSpec
+from tvm_mrcnn.spec.parts import Backbone
 
-__all__ = ["ArrayGraph", "holds_graph", "load"]
+__all__ = ["ArrayGraph", "holds_graph", "load", "with_backbone"]
 
 
 def holds_graph(model: Any) -> bool:
@@ -51,6 +52,13 @@ def load(
                 raise InputError(f"{type(model).__name__} wraps a detector. Compile that by itself: model.{name}")
     _refuse_settings(overrides, class_names)
     return torch_reader.array_graph(model, example_inputs, dynamic_shapes)
+
+
+def with_backbone(module: Any, load_heads: Callable[[Backbone], ModelSpec]) -> ModelSpec:
+    """The checkpoint that `load_heads` reads, on a `torch.nn.Module` in the place of its backbone and neck."""
+    from tvm_mrcnn.importers.torch import backbone
+
+    return backbone.under_heads(module, load_heads)
 
 
 def _from_onnx(path: Path, overrides: Mapping[str, Any], class_names: ClassNames) -> ModelSpec | ArrayGraph:

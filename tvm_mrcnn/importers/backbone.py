@@ -22,7 +22,7 @@ from tvm_mrcnn.model.parts import Pooled, Pyramid
 from tvm_mrcnn.spec.parts import Section
 from tvm_mrcnn.spec.table import Table
 
-_FRAMED = Input("the picture with its border", "float32", ())
+_FRAMED = Input("the image with its border", "float32", ())
 
 
 @dataclass(frozen=True)
@@ -35,19 +35,19 @@ class Pooling:
 
 
 class ImportedBackbone:
-    """`network` leads from the normalised and padded picture, (1, C, H, W), to the maps that the RPN reads."""
+    """`network` leads from the normalised and padded image, (1, C, H, W), to the maps that the RPN reads."""
 
     summary, sections = "an imported backbone", (Section(products.STEM, ()),)
 
-    def __init__(self, network: Network, pooling: Mapping[str, Pooling], width: int) -> None:
-        """`width` is the channel count that the RPN reads."""
+    def __init__(
+        self, network: Network, pooling: Mapping[str, Pooling], width: int, strides: tuple[int, ...] = ()
+    ) -> None:
+        """`width` is the channel count that the RPN reads. Without `strides`, `pyramid` finds them."""
         self._pooling, self._width, self.channels = pooling, width, int(network.inputs[0].shape[1])
-        self.strides = tuple(
-            4 << level for level in range(len(network.outputs))
-        )  # as usual; `pyramid` finds the true ones
+        self.strides = strides or tuple(4 << level for level in range(len(network.outputs)))
         self.border, nodes = 0, network.nodes
         if stem := _stem(network):
-            # The picture brings this convolution's padding along, as it does for a checkpoint's.
+            # The image brings this convolution's padding along, as it does for a checkpoint's.
             self.border = stem.attributes.get("pads", [0])[0]
             attributes = {**stem.attributes, "pads": [0] * 4, "stem": True}
             changed = dataclasses.replace(stem, inputs=(_FRAMED.name, *stem.inputs[1:]), attributes=attributes)
@@ -84,7 +84,7 @@ parts.backbone.register(ImportedBackbone, ImportedBackbone.pyramid)
 
 
 def _stem(network: Network) -> Node | None:
-    """The convolution that first reads the picture, if it is of the usual kind."""
+    """The convolution that first reads the image, if it is of the usual kind."""
     users = [node for node in network.nodes if node.op == "Conv" and node.inputs[0] == network.inputs[0].name]
     if not users:
         return None

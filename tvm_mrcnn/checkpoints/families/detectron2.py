@@ -7,10 +7,10 @@ from typing import Any
 import numpy as np
 
 from tvm_mrcnn.checkpoints.claims import Claims
-from tvm_mrcnn.checkpoints.configs import yaml_file
+from tvm_mrcnn.checkpoints.configs import lazy_file, yaml_file
 from tvm_mrcnn.checkpoints.configs.values import Section
-from tvm_mrcnn.checkpoints.families import detectron2_heads
-from tvm_mrcnn.checkpoints.family import Family, centred, is_resnext, level_bounds
+from tvm_mrcnn.checkpoints.families import detectron2_anchors, detectron2_heads, detectron2_lazy, detectron2_vit
+from tvm_mrcnn.checkpoints.family import Family, centred, is_resnext, level_bounds, pooled_strides, reading_backbone
 from tvm_mrcnn.checkpoints.formats.state import Checkpoint
 from tvm_mrcnn.checkpoints.keymap import KeyMap
 from tvm_mrcnn.checkpoints.layers import Layers
@@ -33,6 +33,7 @@ def _keys(state: Mapping[str, np.ndarray]) -> KeyMap:
         ("proposal_generator.rpn_head.objectness_logits", "rpn.objectness"),
         ("proposal_generator.rpn_head.anchor_deltas", "rpn.deltas"),
         *detectron2_heads.key_pairs(state),
+        *detectron2_vit.key_pairs(state),
     )
 
 
@@ -81,8 +82,6 @@ _SUPPORTED: dict[str, tuple[Any, ...]] = {
     "VERSION": (2,),
     "MODEL.META_ARCHITECTURE": ("GeneralizedRCNN",),
     "MODEL.PROPOSAL_GENERATOR.NAME": ("RPN",),
-    "MODEL.RESNETS.RES5_DILATION": (1, 2),
-    "MODEL.FPN.FUSE_TYPE": ("sum",),
     "MODEL.ANCHOR_GENERATOR.NAME": ("DefaultAnchorGenerator",),
     "MODEL.RPN.HEAD_NAME": ("StandardRPNHead",),
     "INPUT.FORMAT": ("BGR", "RGB", "L", "RGBA"),
@@ -96,6 +95,7 @@ _OTHER_KEYS = (
     r"MODEL\.RESNETS\.(DEPTH|OUT_FEATURES|(DEFORM_)?NUM_GROUPS|WIDTH_PER_GROUP|\w+_OUT_CHANNELS|DEFORM_ON_PER_STAGE)",
     r"MODEL\.(FPN\.(IN_FEATURES|OUT_CHANNELS)|ANCHOR_GENERATOR\.(SIZES|ASPECT_RATIOS|ANGLES|OFFSET))",
     r"MODEL\.(RPN\.(IN_FEATURES|BOUNDARY_THRESH|CONV_DIMS)|ROI_HEADS\.IN_FEATURES|(RESNETS|FPN)\.NORM)",
+    r"MODEL\.(RESNETS\.RES5_DILATION|FPN\.FUSE_TYPE)",
     *detectron2_heads.KEYS,
     r"TEST\.(EXPECTED_RESULTS|EVAL_PERIOD|KEYPOINT_OKS_SIGMAS|PRECISE_BN\..*)",
 )
@@ -104,20 +104,26 @@ _SECTIONS = "BACKBONE RESNETS FPN PROPOSAL_GENERATOR ANCHOR_GENERATOR RPN ROI_HE
 
 def _read_settings(settings: Settings, layers: Layers, checkpoint: Checkpoint, path: Path | None) -> None:
     settings.read("bn_eps", lambda: 1e-5)  # no config can change it
-    config = None if path is None else yaml_file.read_file(path)
-    has_fpn = layers.shapes.has(r"fpn\.")
+    lazy = path is not None and lazy_file.is_lazy(path)
+    config = None if path is None else (lazy_file if lazy else yaml_file).read_file(path)
+    has_fpn = len(settings.detector.neck.strides) > 1
     # Without an FPN, a last stage that runs on the whole image is DC5's.
     if not has_fpn if config is None else config.get("MODEL.RESNETS.RES5_DILATION") == 2:
         settings.assume(stage_strides=(1, 2, 2, 1), stage_dilations=(1, 1, 1, 2))
-    neck = settings.detector.neck
-    strides = neck.strides
-    settings.assume(roi_level_bounds=level_bounds(strides[: neck.pooled], 224, 1e-8))
-    settings.assume(size_divisor=strides[neck.pooled - 1] if has_fpn else 1)
+    strides, pooled = settings.detector.neck.strides, pooled_strides(settings)
+    settings.assume(roi_level_bounds=level_bounds(pooled, 224, 1e-8))
+    settings.assume(size_divisor=pooled[-1] if has_fpn else 1)
+    if layers.shapes.has(r"vit\."):
+        detectron2_vit.assume_stock(settings, layers)
     if config is None:
         _assume_stock(settings, layers, checkpoint, has_fpn)
+    elif lazy:
+        detectron2_lazy.read(settings, layers, config)
     else:
-        _refuse_unsupported(config, strides, has_fpn)
-        _read_backbone(config.section("MODEL"), layers)
+        _read_backbone(settings, config.section("MODEL"), layers, has_fpn)
+        _refuse_unsupported(config, bool(settings.imported))
+        convolutions = np.size(config.get("MODEL.RPN.CONV_DIMS", [-1]))
+        Claims(config, layers).series("MODEL.RPN.CONV_DIMS", convolutions, "rpn.conv")
         _copy_settings(settings, config, strides, has_fpn)
         detectron2_heads.read(settings, layers, config.section("MODEL"))
     if layers.supply_statistics():
@@ -137,28 +143,35 @@ def _assume_stock(settings: Settings, layers: Layers, checkpoint: Checkpoint, ha
         if name in checkpoint.state:  # its older releases saved them
             settings.read(name, checkpoint.state[name].ravel().tolist)
     model = f"{'X101' if resnext else 'R50'}-{'FPN' if has_fpn else 'C4' if stages[0].blocks else 'DC5'}"
+    model = "ViTDet" if layers.shapes.has(r"vit\.") else model
     settings.notes.append(f"With no --config, the settings are those of Detectron2's stock {model} config.")
 
 
-def _refuse_unsupported(config: Section, strides: Sequence[int], has_fpn: bool) -> None:
+def _refuse_unsupported(config: Section, imported: bool) -> None:
     for key, allowed in _SUPPORTED.items():
         config.allow(key, *allowed)
-    model, plain = config.section("MODEL"), "build_resnet_backbone"
-    model.allow("BACKBONE.NAME", "build_resnet_fpn_backbone" if has_fpn else plain, default=plain)
-    if has_fpn:
-        model.allow("RESNETS.RES5_DILATION", 1)
-        model.allow("FPN.IN_FEATURES", [f"res{stride.bit_length() - 1}" for stride in strides[:-1]], default=[])
     sections = ["MODEL", "TEST", *(f"MODEL.{name}" for name in _SECTIONS.split())]
-    yaml_file.refuse_unknown(config, [*_SETTINGS.values(), *_SUPPORTED, *_OTHER_KEYS], sections)
+    replaced = [r"MODEL\.(BACKBONE|RESNETS|FPN)\..*"] * imported
+    yaml_file.refuse_unknown(config, [*_SETTINGS.values(), *_SUPPORTED, *_OTHER_KEYS, *replaced], sections)
 
 
-def _read_backbone(model: Section, layers: Layers) -> None:
+def _read_backbone(settings: Settings, model: Section, layers: Layers, has_fpn: bool) -> None:
+    if settings.imported:
+        if layers.shapes.has(r"shared\."):
+            detectron2_heads.read_norm(layers, model, "RESNETS.NORM", r"shared")
+        return
+    plain, strides = "build_resnet_backbone", settings.detector.neck.strides
+    with reading_backbone():
+        model.allow("BACKBONE.NAME", "build_resnet_fpn_backbone" if has_fpn else plain, default=plain)
+        model.allow("RESNETS.RES5_DILATION", *(1, 2)[: 1 if has_fpn else 2])
+        model.allow("FPN.FUSE_TYPE", "sum")
+        if has_fpn:
+            model.allow("FPN.IN_FEATURES", [f"res{stride.bit_length() - 1}" for stride in strides[:-1]], default=[])
     detectron2_heads.read_norm(layers, model, "RESNETS.NORM", r"stem|stage|shared")
     detectron2_heads.read_norm(layers, model, "FPN.NORM", r"fpn", "")
     claims = Claims(model, layers)
     claims.depth("RESNETS.DEPTH", model.get("RESNETS.DEPTH", 50))
     claims.deformable("RESNETS.DEFORM_ON_PER_STAGE", model.get("RESNETS.DEFORM_ON_PER_STAGE", ()))
-    claims.series("RPN.CONV_DIMS", np.size(model.get("RPN.CONV_DIMS", [-1])), "rpn.conv")
 
 
 def _copy_settings(settings: Settings, config: Section, strides: Sequence[int], has_fpn: bool) -> None:
@@ -173,33 +186,14 @@ def _copy_settings(settings: Settings, config: Section, strides: Sequence[int], 
     settings.read("channel_order", lambda: "bgr" if config.get("INPUT.FORMAT", "BGR") == "BGR" else "rgb")
 
     last_stage = f"res{len(settings.detector.backbone.strides) + 1}"
+    if settings.imported and not has_fpn:  # its one map can have any name
+        last_stage = str(np.ravel(config.get("MODEL.RPN.IN_FEATURES") or "res4")[0])
     levels = [f"p{stride.bit_length() - 1}" for stride in strides] if has_fpn else [last_stage]
     config.allow("MODEL.RPN.IN_FEATURES", levels, default=["res4"])
     pooled = config.leading("MODEL.ROI_HEADS.IN_FEATURES", levels, default=["res4"])
     settings.read("roi_level_bounds", lambda: level_bounds(strides[:pooled], 224, 1e-8))
 
-    anchors = config.section("MODEL.ANCHOR_GENERATOR")
-    settings.read("anchor_sizes", lambda: _per_level(anchors.get("SIZES"), len(strides)))
-    settings.read("aspect_ratios", lambda: _shared_ratios(anchors, len(strides)))
-    offset = anchors.get("OFFSET", 0)
-    if not isinstance(offset, int | float):
-        raise anchors.refusal("OFFSET", "it must be a number")
-    settings.anchor_centres = [offset * stride for stride in strides]
-
-
-def _per_level(values: Any, levels: int) -> Any:
-    """One list, bare or nested, serves every level."""
-    if values is None:
-        return None
-    lists = values if isinstance(values[0], list | tuple) else [values]
-    return list(lists) * levels if len(lists) == 1 else lists
-
-
-def _shared_ratios(anchors: Section, levels: int) -> Any:
-    lists = _per_level(anchors.get("ASPECT_RATIOS"), levels)
-    if lists and any(list(ratios) != list(lists[0]) for ratios in lists):
-        raise anchors.refusal("ASPECT_RATIOS", "all levels must have the same ratios")
-    return lists and lists[0]
+    detectron2_anchors.read(settings, config.section("MODEL.ANCHOR_GENERATOR"), "SIZES", "ASPECT_RATIOS", "OFFSET", 0)
 
 
 def _level_anchors(sizes: Sequence[float], ratios: Sequence[float], stride: int) -> np.ndarray:

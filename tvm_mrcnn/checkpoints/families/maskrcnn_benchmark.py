@@ -1,5 +1,6 @@
 """maskrcnn-benchmark's GeneralizedRCNN on an FPN, and its YAML configs."""
 
+import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -9,7 +10,7 @@ import numpy as np
 from tvm_mrcnn.checkpoints.claims import Claims
 from tvm_mrcnn.checkpoints.configs import yaml_file
 from tvm_mrcnn.checkpoints.configs.values import Section
-from tvm_mrcnn.checkpoints.family import Family, centred, is_resnext, level_bounds
+from tvm_mrcnn.checkpoints.family import Family, centred, is_resnext, level_bounds, reading_backbone
 from tvm_mrcnn.checkpoints.formats.state import Checkpoint
 from tvm_mrcnn.checkpoints.keymap import KeyMap
 from tvm_mrcnn.checkpoints.layers import Layers
@@ -91,6 +92,7 @@ _OTHER_KEYS = (
     r"MODEL\.ROI_MASK_HEAD\.(CONV_LAYERS|RESOLUTION|SHARE_BOX_FEATURE_EXTRACTOR|POSTPROCESS_MASKS(_THRESHOLD)?)",
     r"TEST\.(EXPECTED_RESULTS\w*|IMS_PER_BATCH|DETECTIONS_PER_IMG)",  # the last is RetinaNet's
 )
+_BACKBONE_KEY = re.compile(r"MODEL\.(BACKBONE|RESNETS|FPN)\..*")
 _SECTIONS = "BACKBONE RESNETS FPN RPN ROI_HEADS ROI_BOX_HEAD ROI_MASK_HEAD"
 _TWO_LAYERS, _CONVOLUTIONS = "FPN2MLPFeatureExtractor", "FPNXconv1fcFeatureExtractor"
 _GROUP_NORMS = {
@@ -148,7 +150,9 @@ def _read_settings(settings: Settings, layers: Layers, checkpoint: Checkpoint, p
         _assume_stock(settings, layers)
     else:
         config = yaml_file.read_file(path)
-        _refuse_unsupported(config, strides)
+        if not settings.imported:
+            _check_backbone(config, layers)
+        _refuse_unsupported(config, strides, bool(settings.imported))
         _check_claims(config, layers)
         for key, pattern in _GROUP_NORMS.items():
             if config.get(f"MODEL.{key}") in (True, "StemWithGN", "BottleneckWithGN"):
@@ -170,11 +174,22 @@ def _assume_stock(settings: Settings, layers: Layers) -> None:
     settings.notes.append(f"With no --config, the settings are those of maskrcnn-benchmark's stock {model}-FPN config.")
 
 
-def _refuse_unsupported(config: Section, strides: Sequence[int]) -> None:
+def _check_backbone(config: Section, layers: Layers) -> None:
+    model = config.section("MODEL")
+    with reading_backbone():
+        model.allow("BACKBONE.CONV_BODY", "R-50-FPN", "R-101-FPN", "R-152-FPN", default="R-50-C4")
+        for key in filter(_BACKBONE_KEY.match, _SUPPORTED):
+            config.allow(key, *_SUPPORTED[key])
+    claims = Claims(model, layers)
+    claims.depth("BACKBONE.CONV_BODY", int(model.get("BACKBONE.CONV_BODY").split("-")[1]))
+    claims.deformable("RESNETS.STAGE_WITH_DCN", model.get("RESNETS.STAGE_WITH_DCN", ()))
+
+
+def _refuse_unsupported(config: Section, strides: Sequence[int], imported: bool) -> None:
     for key, allowed in _SUPPORTED.items():
-        config.allow(key, *allowed)
+        if not _BACKBONE_KEY.match(key):
+            config.allow(key, *allowed)
     model, scales = config.section("MODEL"), [1 / stride for stride in strides]
-    model.allow("BACKBONE.CONV_BODY", "R-50-FPN", "R-101-FPN", "R-152-FPN", default="R-50-C4")
     model.allow("RPN.ANCHOR_STRIDE", strides, default=(16,))
     model.allow("ROI_BOX_HEAD.FEATURE_EXTRACTOR", _TWO_LAYERS, _CONVOLUTIONS, default=_C4_HEAD)
     model.allow("ROI_BOX_HEAD.PREDICTOR", "FPNPredictor", default="FastRCNNPredictor")
@@ -187,14 +202,13 @@ def _refuse_unsupported(config: Section, strides: Sequence[int]) -> None:
         if model.get(key) == 0:
             raise model.refusal(key, "0 turns NMS off")
     sections = ["MODEL", "TEST", *(f"MODEL.{name}" for name in _SECTIONS.split())]
-    yaml_file.refuse_unknown(config, [*_SETTINGS.values(), *_SUPPORTED, *_OTHER_KEYS], sections)
+    replaced = [_BACKBONE_KEY.pattern] * imported
+    yaml_file.refuse_unknown(config, [*_SETTINGS.values(), *_SUPPORTED, *_OTHER_KEYS, *replaced], sections)
 
 
 def _check_claims(config: Section, layers: Layers) -> None:
     model = config.section("MODEL")
     claims = Claims(model, layers)
-    claims.depth("BACKBONE.CONV_BODY", int(model.get("BACKBONE.CONV_BODY").split("-")[1]))
-    claims.deformable("RESNETS.STAGE_WITH_DCN", model.get("RESNETS.STAGE_WITH_DCN", ()))
     stacked = model.get("ROI_BOX_HEAD.FEATURE_EXTRACTOR") == _CONVOLUTIONS
     claims.series("ROI_BOX_HEAD.FEATURE_EXTRACTOR", 1 if stacked else 2, "box.fc")
     convolutions = model.get("ROI_BOX_HEAD.NUM_STACKED_CONVS", 4) if stacked else 0

@@ -9,7 +9,7 @@ import numpy as np
 from tvm_mrcnn.checkpoints.configs import mmdet_versions, python_file
 from tvm_mrcnn.checkpoints.configs.values import Section
 from tvm_mrcnn.checkpoints.families import mmdet_backbones, mmdet_heads, mmdet_model, mmdet_pipeline
-from tvm_mrcnn.checkpoints.family import Family, centred
+from tvm_mrcnn.checkpoints.family import Family, centred, pooled_strides
 from tvm_mrcnn.checkpoints.formats.state import Checkpoint
 from tvm_mrcnn.checkpoints.keymap import KeyMap
 from tvm_mrcnn.checkpoints.layers import Layers
@@ -95,8 +95,9 @@ def _pooling(extractor: str, head: str) -> list[tuple[str, str]]:
 def _read_settings(settings: Settings, layers: Layers, checkpoint: Checkpoint, path: Path | None) -> None:
     if any(key.startswith("bbox_head.fc_cls.") for key in checkpoint.state):
         raise CheckpointError("This is a checkpoint of MMDetection 1.x, whose box conventions are not supported.")
-    settings.assume(roi_level_bounds=mmdet_heads.level_bounds(56, settings.detector.neck.pooled))
+    settings.assume(roi_level_bounds=mmdet_heads.level_bounds(56, len(pooled_strides(settings))))
     settings.assume(average_shortcuts=mmdet_backbones.has_averaging_shortcuts(checkpoint.state))
+    mmdet_backbones.of_state(checkpoint.state).prepare(settings, layers)
     config = _config(checkpoint.meta, path)
     if config is None:
         settings.assume(cascade_delta_weights=_CASCADE_WEIGHTS[: len(settings.detector.stages) - 1])
@@ -151,8 +152,9 @@ def _level_anchors(sizes: Sequence[float], ratios: Sequence[float], stride: int)
 FAMILY = Family(
     name="mmdet",
     keys=_keys,
-    # Training alone uses the semantic logits, and nothing flows into the first mask head.
-    other_keys=r"data_preprocessor\.(mean|std)|roi_head\.(semantic_head\.conv_logits|mask_head\.0\.conv_res)\..*",
+    # Training alone uses the semantic logits, nothing flows into the first mask head, and Swin's index is a constant.
+    other_keys=r"data_preprocessor\.(mean|std)|roi_head\.(semantic_head\.conv_logits|mask_head\.0\.conv_res)\..*"
+    r"|backbone\..*\.relative_position_index",
     background_first=False,
     conventions=_CONVENTIONS,
     read_settings=_read_settings,

@@ -7,7 +7,10 @@ import numpy as np
 
 from tvm_mrcnn.checkpoints.claims import Claims
 from tvm_mrcnn.checkpoints.configs.values import Section
+from tvm_mrcnn.checkpoints.families import mmdet_transformers
 from tvm_mrcnn.checkpoints.families.mmdet_sections import Reader, check_keys
+from tvm_mrcnn.checkpoints.layers import Layers
+from tvm_mrcnn.checkpoints.settings import Settings
 from tvm_mrcnn.spec.layer import count
 
 State = Mapping[str, np.ndarray]
@@ -20,6 +23,7 @@ class Backbone:
     stages: Callable[[State], int]  # how many a checkpoint has; 0 if its backbone is another
     keys: Callable[[State], Pairs]
     read: Callable[[Reader, Section], None]
+    prepare: Callable[[Settings, Layers], None] = lambda settings, layers: None  # with a config or without
 
 
 def block_keys(state: State, source: str, canonical: str) -> Pairs:
@@ -82,6 +86,20 @@ BACKBONES = [
         lambda state: max(count(state, r"backbone\.layer(\d+)\.") - 1, 0),
         _resnet_keys,
         _read_resnet,
+    ),
+    Backbone(
+        ("SwinTransformer",),
+        mmdet_transformers.swin_stages,
+        mmdet_transformers.swin_keys,
+        mmdet_transformers.read_swin,
+        mmdet_transformers.prepare_swin,
+    ),
+    Backbone(
+        ("ConvNeXt",),
+        mmdet_transformers.convnext_stages,
+        mmdet_transformers.convnext_keys,
+        mmdet_transformers.read_convnext,
+        mmdet_transformers.prepare_convnext,
     ),
 ]
 

@@ -4,6 +4,7 @@ from tvm_mrcnn.checkpoints.claims import Claims
 from tvm_mrcnn.checkpoints.configs.values import Section
 from tvm_mrcnn.checkpoints.families import mmdet_backbones, mmdet_heads
 from tvm_mrcnn.checkpoints.families.mmdet_sections import Reader, check_keys, delta_weights
+from tvm_mrcnn.checkpoints.family import reading_backbone
 from tvm_mrcnn.checkpoints.layers import Layers
 from tvm_mrcnn.checkpoints.settings import Settings
 from tvm_mrcnn.errors import CheckpointError
@@ -17,11 +18,13 @@ def read(settings: Settings, config: Section, layers: Layers) -> None:
         raise CheckpointError(f"There is no `model` in {config.file}. Pass the model's own config with --config.")
     model.allow_kind(*_DETECTORS)
     check_keys(model, "data_preprocessor backbone neck rpn_head roi_head test_cfg")
-    for part in ("backbone", "rpn_head", "roi_head"):
+    for part in ("backbone", "rpn_head", "roi_head")[bool(settings.imported) :]:
         if not any(model.sections(part)):
             raise model.refusal(part, "a model without one is not a Mask R-CNN")
-    mmdet_backbones.read(reader, model.section("backbone"))
-    _read_neck(reader, model)
+    if not settings.imported:
+        with reading_backbone():
+            mmdet_backbones.read(reader, model.section("backbone"))
+            _read_neck(reader, model)
     _read_rpn(settings, model.section("rpn_head"), layers)
     is_version_3 = any(map(config.section, ("model.data_preprocessor", "data_preprocessor", "test_dataloader")))
     mmdet_heads.read(reader, model.section("roi_head"), is_version_3)
