@@ -121,7 +121,7 @@ def test_deformable_pooling(kind, branches, derived):
     ("key", "value"),
     [
         ("type", "'SCNet'"),
-        ("backbone.type", "'SwinTransformer'"),
+        ("backbone.type", "'HRNet'"),
         ("backbone.norm_cfg", "dict(type='GN', num_groups=32)"),
         ("backbone.conv_cfg", "dict(type='ConvAWS')"),
         ("backbone.avg_down", "True"),

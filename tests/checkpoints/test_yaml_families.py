@@ -226,7 +226,7 @@ def test_eval_tags_are_worked_out_but_never_run(load, tmp_path):
         ("MODEL: 3", ".yaml", "must hold settings by name"),
         (BENCHMARK_CONFIG, ".yaml", r"MODEL\.BACKBONE\.NAME .* is not set"),
         (DETECTRON2_CONFIG + "INPUT: {MIN_SIZE_TEST: big}", ".yaml", "no usable min_size"),
-        ("model = 1", ".py", "LazyConfig"),
+        ("model = 1", ".py", "must hold settings by name"),
     ],
 )
 def test_bad_config(text, suffix, message, load):

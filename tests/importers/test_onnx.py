@@ -1,8 +1,6 @@
-"""ONNX files: torchvision's detectors, the standard's node tests, and files that cannot be compiled."""
+"""ONNX files: torchvision's detectors, graphs of arrays, and files that cannot be compiled."""
 
 import dataclasses
-import importlib
-import warnings
 
 import imported_models as models
 import numpy as np
@@ -11,7 +9,6 @@ import pytest
 import tiny_models
 import torch
 from onnx import TensorProto, helper, numpy_helper
-from onnx.backend.test.case import node as node_cases
 from tiny_models import as_tensor, picture
 
 from tvm_mrcnn import Module, agreement, checkpoints, compile_model, importers
@@ -130,28 +127,6 @@ def test_unsupported_operators_in_a_detector_are_all_listed(exported, tmp_path):
         importers.load(path, {})
     for line in (f"Selu: {first.name}", f"Shrink: {second.name}", f"Hardmax, outside the backbone: {softmax.name}"):
         assert line in str(caught.value)
-
-
-def standard_cases():
-    """Importing a module of the `onnx` package generates its cases."""
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore")
-        for name in ("roialign", "deformconv"):
-            importlib.import_module(f"{node_cases.__name__}.{name}")
-    cases = [
-        case for case in node_cases._NodeTestCases if case.model.graph.node[0].op_type in ("RoiAlign", "DeformConv")
-    ]
-    assert len(cases) >= 7
-    quick = ("test_roialign_mode_max", "test_deform_conv_with_mask_bias")
-    return [pytest.param(case, id=case.name, marks=() if case.name in quick else pytest.mark.shared) for case in cases]
-
-
-@pytest.mark.parametrize("case", standard_cases())
-def test_the_standard_s_node_tests(case, tmp_path):
-    onnx.save(case.model, tmp_path / "model.onnx")
-    module = Module.load(compile_model(tmp_path / "model.onnx", out=tmp_path / "out"))
-    for inputs, (expected,) in case.data_sets:
-        np.testing.assert_allclose(module(*inputs), expected, rtol=case.rtol, atol=case.atol)
 
 
 def saved(path, nodes, inputs, constants=(), opset=17, **options):

@@ -94,6 +94,7 @@ def _weight_sets(node: Any, path: tuple[str, ...], seen: set[int]) -> Iterator[t
     arrays = _unwrapped({key: value for key, value in items if isinstance(key, str) and _is_array(value)})
     prefixes = sorted({f".{key}".partition(".backbone.")[0] for key in arrays if ".backbone." in f".{key}"})
     prefixes = [f"{prefix}."[1:] for prefix in prefixes[:_MOST_SETS]]
+    prefixes = prefixes or [""] * any(map(_is_head, arrays))  # heads alone, for a backbone that is given
     own = {prefix: _own(arrays, prefix, prefixes) for prefix in prefixes}
     # A wrapper can hold the backbone a second time, which is no model.
     whole = [prefix for prefix in prefixes if any(map(_is_head, own[prefix]))] or prefixes
