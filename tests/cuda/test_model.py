@@ -76,7 +76,8 @@ def test_same_answers_as_torchvision(deformable, answers):
 def test_only_counts_and_results_cross_to_the_host(answers):
     for found, (copies, size) in zip(*answers, strict=True):
         bits = sum(mask.mask.shape[0] * -(-mask.mask.shape[1] // 8) for mask in found.box_masks)
-        assert (copies, size) == (3 + 6, 3 * 8 + len(found) * (16 + 4 + 8 + 28 * 28 * 4 + 16) + bits)
+        needed = 3 * 8 + len(found) * (16 + 4 + 8 + 28 * 28 * 4 + 16) + bits
+        assert copies == 3 + 1 and needed <= size < needed + 1024  # alignment, and rows up to the limit
 
 
 def test_an_empty_result_between_busy_ones_and_threads_in_reverse(driver, artifact, answers):

@@ -22,10 +22,10 @@ class Executable(NamedTuple):
 
 def executable(program: Program, target: Target) -> Executable:
     inputs = len(program.module["main"].params) - len(program.weights)
-    module = plan_workspace(program.module, inputs, program.sizes)
+    module = plan_workspace(program.module, inputs, program.sizes, on_gpu=target.device != "cpu")
     passes = tvm.ir.transform.Sequential(
         [
-            # What has no place in the workspace, the results among it, is allocated call by call.
+            # What has no place in the workspace, such as a CPU's results, is allocated call by call.
             relax.transform.RemovePurityChecking(),
             relax.transform.CallTIRRewrite(),
             relax.transform.LowerAllocTensor(),

@@ -7,6 +7,7 @@ import numpy as np
 from PIL import Image
 
 from tvm_mrcnn.errors import InputError
+from tvm_mrcnn.runtime.gpu_images import GpuArray, is_on_gpu
 from tvm_mrcnn.runtime.pictures import as_array
 
 DetectAll = Callable[[Sequence[Any]], list[Any]]
@@ -46,6 +47,10 @@ def _unpadded(detect: Callable[[np.ndarray], Any], batch: np.ndarray, padding: n
 
 
 def _plain(value: Any) -> Any:
+    if is_on_gpu(value):
+        value = GpuArray.of(value)
+    if isinstance(value, GpuArray):
+        return value.rows() if len(value.shape) > 3 else value
     return as_array(value) if hasattr(value, "__array__") and not _is_encoded(value) else value
 
 
@@ -61,4 +66,5 @@ def _is_batch(value: Any) -> bool:
 
 def _is_surely_one(value: Any) -> bool:
     """Without converting it, which a lazy array would answer by computing itself."""
-    return not _is_batch(value) and (isinstance(value, np.ndarray) or not hasattr(value, "__array__"))
+    foreign = hasattr(value, "__array__") or hasattr(value, "__dlpack__")
+    return not _is_batch(value) and (isinstance(value, np.ndarray) or not foreign)

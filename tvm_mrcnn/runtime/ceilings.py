@@ -10,7 +10,7 @@ from tvm_mrcnn.runtime.options import Options
 
 _MOST_SHRINKING = 4
 _CONFIDENT = 0.5
-_CROWDED = 0.1  # confident detections per proposal. A few large objects can fill the proposals too, and lose nothing
+_CROWDED = 0.05  # confident detections per proposal. A few large objects can fill the proposals too, and lose nothing
 
 
 class Ceilings:

@@ -20,7 +20,7 @@ _ITEM_BYTES = {
 _SETTINGS = {  # those that the runtime reads: type, least and most
     **dict.fromkeys(("score_threshold", "nms_threshold", "mask_threshold"), (float, 0, 1)),
     **dict.fromkeys(("max_detections", "rpn_post_nms_top_n"), (int, 1, 2**24 - 1)),
-    **dict.fromkeys(("min_size", "max_size"), (int, 1, 2**62)),
+    **dict.fromkeys(("min_size", "max_size", "size_divisor"), (int, 1, 2**62)),
     "first_class_id": (int, 0, 2**62),
     "inclusive_boxes": (int, 0, 1),
     "scale": (float, 0, 2**40),

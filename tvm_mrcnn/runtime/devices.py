@@ -3,6 +3,7 @@
 import contextlib
 import math
 import mmap
+from collections.abc import Callable, Sequence
 from typing import Any, Protocol
 
 import numpy as np
@@ -11,7 +12,7 @@ from tvm_mrcnn.artifact import ALIGNMENT, Manifest
 from tvm_mrcnn.errors import ArtifactError, InputError, OutOfMemoryError
 from tvm_mrcnn.runtime import libraries
 from tvm_mrcnn.runtime.cuda import Cuda
-from tvm_mrcnn.runtime.options import whole_number
+from tvm_mrcnn.runtime.options import Input, whole_number
 
 Tensor = Any  # tvm_ffi.Tensor, which cannot be imported before `libraries.load_runtime`
 
@@ -22,6 +23,8 @@ _MAP_NORESERVE = 0x4000  # the workspace has room for max_detections, and only t
 
 
 class Device(Protocol):
+    """A call is `stage`, `launch` and `fetch`, in that order."""
+
     vm_arguments: tuple[int, ...]  # for vm_initialization: type, id and allocator of each device, the host last
 
     def weight(self, mapped: np.ndarray) -> Tensor:
@@ -34,7 +37,16 @@ class Device(Protocol):
         """A copy that owes nothing to TVM or to the model's library."""
 
     def workspace(self, size: int) -> Tensor:
-        """At least `size` bytes, with any content."""
+        """At least `size` bytes, with any content. It is kept for the next call."""
+
+    def stage(self, inputs: Sequence[Input], following: Sequence[Input] | None) -> list[Any]:
+        """A program's arguments. `following` is the very object that the next call will get, if that is known."""
+
+    def launch(self, prologue: Callable[[], object] | None) -> None:
+        """Launch the kernels that `prologue` does, which depend on nothing but the inputs' sizes."""
+
+    def fetch(self, results: Sequence[Tensor]) -> list[np.ndarray]:
+        """`download` for each."""
 
     def synchronize(self) -> None:
         """Wait for the kernels that have been launched."""
@@ -66,6 +78,7 @@ class Cpu:
 
     def __init__(self) -> None:
         self._ffi = libraries.load_runtime()
+        self._workspace: Tensor | None = None
 
     def weight(self, mapped: np.ndarray) -> Tensor:
         return self._ffi.from_dlpack(mapped)
@@ -82,7 +95,23 @@ class Cpu:
         shape = tuple(tensor.shape)
         return np.from_dlpack(tensor).copy() if all(shape) else np.empty(shape, str(tensor.dtype))
 
+    def stage(self, inputs: Sequence[Input], following: Sequence[Input] | None) -> list[Any]:
+        return [self.upload(x) if isinstance(x, np.ndarray) else self._ffi.Shape(x) for x in inputs]
+
+    def launch(self, prologue: Callable[[], object] | None) -> None:
+        if prologue:
+            prologue()
+
+    def fetch(self, results: Sequence[Tensor]) -> list[np.ndarray]:
+        return [self.download(tensor) for tensor in results]
+
     def workspace(self, size: int) -> Tensor:
+        if self._workspace is None or self._workspace.shape[0] < size:
+            self._workspace = None  # first, so that the two never add up
+            self._workspace = self._new_workspace(size)
+        return self._workspace
+
+    def _new_workspace(self, size: int) -> Tensor:
         try:
             memory = mmap.mmap(
                 -1, (size // _HUGE_PAGE + 1) * _HUGE_PAGE, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | _MAP_NORESERVE

@@ -1,39 +1,35 @@
-"""A loaded artifact: arrays in, arrays out. docs/artifact-format.md describes the program that it calls."""
+"""A loaded artifact: arrays in, arrays out."""
 
+import functools
 import itertools
-import mmap
 import os
 import threading
-import time
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple, TypeVar
+from typing import TypeVar
 
 import numpy as np
 
-from tvm_mrcnn.artifact import LIBRARY, MANIFEST, WEIGHTS, Manifest
+from tvm_mrcnn.artifact import MANIFEST, Manifest
+from tvm_mrcnn.artifact.manifest import damaged
 from tvm_mrcnn.errors import ArtifactError, Error
-from tvm_mrcnn.runtime import libraries
-from tvm_mrcnn.runtime.checks import check_artifact
-from tvm_mrcnn.runtime.devices import Tensor, device_number, open_device
+from tvm_mrcnn.runtime.devices import device_number
+from tvm_mrcnn.runtime.gpu_images import GpuArray
 from tvm_mrcnn.runtime.options import Input, Options, whole_number
+from tvm_mrcnn.runtime.program import CallTime, Observer, Program
 from tvm_mrcnn.runtime.worker import Worker
 from tvm_mrcnn.system import host
 
 MAX_THREADS = 1024
 
 _T = TypeVar("_T")
-Observer = Callable[[dict[str, Any], np.ndarray], None]
+Pixels = np.ndarray | GpuArray
+Results = dict[str, np.ndarray]
 
 
 class ShapeMisfit(Error):
     """The shapes of some arrays fit the graph's inputs, but not an operator inside it."""
-
-
-class CallTime(NamedTuple):
-    seconds: float
-    rows: int  # the first dimension of the call's last argument
 
 
 class Engine:
@@ -44,18 +40,22 @@ class Engine:
         self.threads = host.default_threads() if threads is None else whole_number("threads", threads, 1, MAX_THREADS)
         self.threads_given = threads is not None
         self.device = device_number(device)
-        self._program: _Program | None = _load_whole(self.folder, self.device)
+        self._program: Program | None = _load_whole(self.folder, self.device)
         self.manifest: Manifest = self._program.manifest
         self._lock = threading.Lock()
         self._worker: Worker | None = None
         self._stop_worker: Callable[[], object] = lambda: None
         _engines.add(self)
 
-    def run(self, picture: np.ndarray, options: Options | None = None) -> dict[str, np.ndarray]:
+    def run(self, picture: Pixels, options: Options | None = None) -> Results:
         """The outputs of `main` by name, for an image (H, W, channels) of the artifact's pixel type."""
-        inputs = self._inputs(picture, options)
-        names = itertools.chain(self.manifest.outputs, map(str, itertools.count()))
-        return dict(zip(names, self._on_worker(lambda program: program.run(inputs)), strict=False))
+        return self._run(self._inputs(picture, options), None)
+
+    def run_all(self, pictures: Iterable[Pixels], options: Options) -> Iterator[tuple[tuple[int, ...], Results]]:
+        """Each image's shape and outputs. It takes one image ahead, which a GPU uploads while it works."""
+        prepared = ((picture.shape, self._inputs(picture, options)) for picture in pictures)
+        for (shape, inputs), (_, following) in itertools.pairwise(itertools.chain(prepared, [((), [])])):
+            yield shape, self._run(inputs, following or None)
 
     def profile(self, picture: np.ndarray, options: Options | None = None) -> list[CallTime]:
         """Run once, and time each entry of `manifest.calls`."""
@@ -68,9 +68,9 @@ class Engine:
         inputs = self._inputs(picture, options)
         self._on_worker(lambda program: program.observe(note, inputs))
 
-    def run_arrays(self, arrays: list[np.ndarray]) -> tuple[np.ndarray, ...]:
+    def run_arrays(self, arrays: list[np.ndarray]) -> list[np.ndarray]:
         """The results of a `main` that takes arrays. They must have the types and ranks that the manifest lists."""
-        return self._on_worker(lambda program: program.run_arrays(arrays))
+        return self._on_worker(functools.partial(_run_arrays, arrays))
 
     def close(self) -> None:
         """Wait for the calls under way, then free the threads, the workspace, the weights and the library."""
@@ -78,14 +78,20 @@ class Engine:
             self._program = None
         self._stop_worker()
 
-    def _inputs(self, picture: np.ndarray, options: Options | None) -> list[Input]:
+    def _run(self, inputs: Sequence[Input], following: Sequence[Input] | None) -> Results:
+        results = self._on_worker(lambda program: program.run(inputs, following))
+        if len(results) != len(self.manifest.outputs):
+            raise damaged(self.folder, "it lists other outputs than the library has")
+        return dict(zip(self.manifest.outputs, results, strict=True))
+
+    def _inputs(self, picture: Pixels, options: Options | None) -> list[Input]:
         self.manifest.require_detector(self.folder)
-        if picture.dtype != self.manifest.pixel_type:
+        if isinstance(picture, np.ndarray) and picture.dtype != self.manifest.pixel_type:
             picture = picture.astype(self.manifest.pixel_type, casting="safe")
         known = {"picture": picture, **(options or Options.of(self.manifest)).inputs(*picture.shape[:2])}
         return [known[name] for name in self.manifest.inputs]
 
-    def _on_worker(self, job: "Callable[[_Program], _T]") -> _T:
+    def _on_worker(self, job: Callable[[Program], _T]) -> _T:
         with self._lock:
             if (program := self._program) is None:
                 raise Error(f"The model from {self.folder} has been closed. Load it again.")
@@ -99,6 +105,8 @@ class Engine:
             future = worker.submit(lambda: job(program))
         try:
             return future.result()
+        except Error:
+            raise
         except (RuntimeError, TypeError, ValueError) as error:  # how TVM's own checks arrive
             cause = str(error).strip().rpartition("\n")[2]
             raise Error(f"The model from {self.folder} failed ({cause}). Check it with `verify`.") from error
@@ -124,93 +132,21 @@ def _after_fork() -> None:
 os.register_at_fork(after_in_child=_after_fork)
 
 
-class _Program:
-    """The library, the weights, the VM and its workspace. For one thread at a time."""
-
-    def __init__(self, folder: Path, device: int) -> None:
-        self.manifest = Manifest.read(folder)
-        check_artifact(folder, self.manifest)
-        self._folder = folder
-        self._ffi = libraries.load_runtime()
-        self._device = open_device(self.manifest, device)
-        self._library = libraries.load_model(folder / LIBRARY)
-        self._weights = [self._device.weight(array) for array in _mapped_weights(folder / WEIGHTS, self.manifest)]
-        self._vm = self._new_vm()
-        self._workspace: Tensor | None = None
-
-    def forget_vm(self) -> None:
-        """A fork can catch the VM in the middle of a call."""
-        self._vm = None
-
-    def run(self, inputs: Sequence[Input]) -> tuple[np.ndarray, ...]:
-        return tuple(self._device.download(tensor) for tensor in self._call(None, inputs))
-
-    def run_arrays(self, arrays: list[np.ndarray]) -> tuple[np.ndarray, ...]:
-        try:
-            return self.run(arrays)
-        except (RuntimeError, ValueError) as error:
-            if "match_cast" not in str(error):  # as the program's checks of its sizes are called
-                raise
-            raise ShapeMisfit from error
-
-    def profile(self, inputs: Sequence[Input]) -> list[CallTime]:
-        times: list[CallTime] = []
-
-        def note(_call: dict[str, Any], seconds: float, output: Any) -> None:
-            times.append(CallTime(seconds, int(next(iter(getattr(output, "shape", ())), 1))))
-
-        self._watch(note, inputs)
-        return times
-
-    def observe(self, note: Observer, inputs: Sequence[Input]) -> None:
-        def pass_on(call: dict[str, Any], _seconds: float, output: Any) -> None:
-            note(call, self._device.download(output))
-
-        self._watch(pass_on, inputs)
-
-    def _watch(self, note: Callable[[dict[str, Any], float, Any], None], inputs: Sequence[Input]) -> None:
-        """Run once, giving `note` each kernel call's entry in the manifest, its time and its last argument."""
-        calls, done, started = self.manifest.calls, 0, 0.0
-
-        def instrument(_function: Any, name: str, before: bool, _result: Any, *arguments: Any) -> int:
-            nonlocal done, started
-            if done < len(calls) and name == calls[done]["kernel"]:
-                self._device.synchronize()
-                if before:
-                    started = time.perf_counter()
-                else:
-                    note(calls[done], time.perf_counter() - started, arguments[-1])
-                    done += 1
-            return 0  # 1 would skip the call
-
-        vm = self._new_vm()  # an instrument cannot be taken off again
-        vm["set_instrument"](instrument)
-        self._call(vm, inputs)
-        if done < len(calls):
-            raise ArtifactError(f"{self._folder} never called {calls[done]['kernel']}, which it lists. Recompile it.")
-
-    def _new_vm(self) -> Any:
-        vm = self._library["vm_load_executable"]()
-        vm["vm_initialization"](*self._device.vm_arguments)
-        return vm
-
-    def _call(self, vm: Any, given: Sequence[Input]) -> Any:
-        inputs = [self._ffi.Shape(x) if isinstance(x, tuple) else self._device.upload(x) for x in given]
-        if self._vm is None:
-            self._vm = self._new_vm()
-        (size,) = self._vm["workspace_size"](*inputs)
-        if self._workspace is None or self._workspace.shape[0] < size:
-            self._workspace = None  # first, so that the two never add up
-            self._workspace = self._device.workspace(size)
-        return (self._vm if vm is None else vm)["main"](*inputs, self._workspace, *self._weights)
+def _run_arrays(arrays: list[np.ndarray], program: Program) -> list[np.ndarray]:
+    try:
+        return program.run(arrays)
+    except (RuntimeError, ValueError) as error:
+        if "match_cast" not in str(error):  # as the program's checks of its sizes are called
+            raise
+        raise ShapeMisfit from error
 
 
-def _load_whole(folder: Path, device: int) -> _Program:
+def _load_whole(folder: Path, device: int) -> Program:
     """Load again if a compile swapped the folder meanwhile, so that the files of two artifacts are never mixed."""
     while True:
         before = _identity(folder)
         try:
-            program = _Program(folder, device)
+            program = Program(folder, device)
         except (ArtifactError, OSError):
             if _identity(folder) == before:
                 raise
@@ -226,12 +162,3 @@ def _identity(folder: Path) -> tuple[int, int] | None:
     except (OSError, ValueError):
         return None
     return status.st_ino, status.st_mtime_ns
-
-
-def _mapped_weights(path: Path, manifest: Manifest) -> list[np.ndarray]:
-    if not manifest.weights:
-        return []
-    with path.open("rb") as file:
-        # DLPack takes no read-only array. Nothing writes to these pages, so processes still share them.
-        memory = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY)
-    return [np.ndarray(weight["shape"], weight["dtype"], memory, weight["offset"]) for weight in manifest.weights]

@@ -16,10 +16,11 @@ from tvm_mrcnn.runtime import batches, stream, tiling
 from tvm_mrcnn.runtime.arrays import ArrayGraph
 from tvm_mrcnn.runtime.ceilings import Ceilings
 from tvm_mrcnn.runtime.detections import Detections
-from tvm_mrcnn.runtime.engine import Engine
+from tvm_mrcnn.runtime.engine import Engine, Pixels
+from tvm_mrcnn.runtime.gpu_images import GpuArray
 from tvm_mrcnn.runtime.masks import split_masks
 from tvm_mrcnn.runtime.options import Options
-from tvm_mrcnn.runtime.pictures import Picture, Reading
+from tvm_mrcnn.runtime.pictures import Picture, Reading, check_size
 from tvm_mrcnn.runtime.stream import FrameDetections
 
 if TYPE_CHECKING:
@@ -59,6 +60,7 @@ class Module:
         self._names = np.array(engine.manifest.class_names, np.str_)
         self._first_id: int = engine.manifest.config["first_class_id"]
         self._reading = Reading.of(engine.manifest, max_pixels=max_pixels)
+        self._on_gpu = engine.manifest.target.get("device") == "cuda"
         self._ceilings = Ceilings(engine.manifest)
 
     @classmethod
@@ -193,12 +195,32 @@ class Module:
         return _Call(options, reading, {"tile": tile, "overlap": overlap, "max_detections": most, "progress": progress})
 
     def _detect_all(self, call: _Call, pictures: Sequence[Any]) -> list[Detections]:
-        def detect(pixels: np.ndarray) -> Detections:
+        def detect(pixels: Pixels) -> Detections:
             return self._detections(call, pixels.shape, self._engine.run(pixels, call.options))
 
-        if call.tiles:
+        def read(picture: Any) -> Pixels:
+            return self._checked_on_gpu(call, picture) if isinstance(picture, GpuArray) else call.reading.read(picture)
+
+        if call.tiles and not any(isinstance(picture, GpuArray) for picture in pictures):
             return [tiling.detect(picture, detect, call.reading, **call.tiles) for picture in pictures]
-        return [detect(call.reading.read(picture)) for picture in pictures]
+        if self._on_gpu:
+            return [self._detections(call, *pair) for pair in self._engine.run_all(map(read, pictures), call.options)]
+        return [detect(read(picture)) for picture in pictures]
+
+    def _checked_on_gpu(self, call: _Call, image: GpuArray) -> GpuArray:
+        """Nothing converts such an image, so it must be as the model takes it."""
+        if not self._on_gpu or image.gpu != self._engine.device:
+            place = f"GPU {self._engine.device}" if self._on_gpu else "a CPU"
+            raise InputError(f"The image is on GPU {image.gpu}, and the model runs on {place}. Move the image there.")
+        if call.tiles or call.reading.bgr or call.reading.pixel_window:
+            raise InputError("tile, bgr and pixel_window do not apply to an image on a GPU. Move it to the CPU.")
+        if image.dtype != self.pixel_type or image.shape[2:] != (self.channels,) or not image.nbytes:
+            raise InputError(
+                f"An image on a GPU must be a {self.pixel_type} array of shape (H, W, {self.channels}), "
+                f"not {image.dtype} {image.shape}."
+            )
+        check_size(image.shape[0], image.shape[1], call.reading.max_pixels)
+        return image
 
     def _nothing(self, call: _Call) -> Detections:
         manifest = self._engine.manifest

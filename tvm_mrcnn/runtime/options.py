@@ -10,12 +10,13 @@ import numpy as np
 
 from tvm_mrcnn.artifact import Manifest
 from tvm_mrcnn.errors import ArtifactError, InputError, nearest_names
+from tvm_mrcnn.runtime.gpu_images import GpuArray
 
 INPUTS = ("picture", "thresholds", "classes", "limits", "score_threshold", "max_detections")
 MAX_PROPOSALS = 100_000  # or the compiled number; each takes some 55 kB in an R50-FPN
 MAX_SCALED_PIXELS = 2**26  # an R50-FPN needs over 10 GB for so many
 
-Input = np.ndarray | tuple[int, ...]  # a tensor or a shape
+Input = np.ndarray | GpuArray | tuple[int, ...]  # a tensor or a shape
 
 
 @dataclass(frozen=True)
@@ -29,6 +30,7 @@ class Options:
     max_proposals: int
     scale: float | None
     own_scale: float  # the model's, if a factor is its size rule; else 0
+    square: int  # the side of the one square that the model reads; else 0
 
     @classmethod
     def of(cls, manifest: Manifest, **given: Any) -> "Options":
@@ -59,6 +61,7 @@ class Options:
             max_proposals=proposals,
             scale=_scale(values["scale"]),
             own_scale=manifest.config.get("scale", 0),
+            square=manifest.config["size_divisor"] if manifest.config.get("square_input") else 0,
         )
         for name, carrier, changed in (
             ("masks", "limits", options.masks != manifest.has_masks),
@@ -85,6 +88,11 @@ class Options:
     def _scaled(self, height: int, width: int) -> tuple[int, int]:
         scale = self.scale or self.own_scale
         rows, columns = (max(math.floor(min(side * scale, 2**40) + 0.5), 1) for side in (height, width))
+        if 0 < self.square < max(rows, columns):
+            raise InputError(
+                f"At scale {scale:g} the model would see {columns}x{rows} pixels, and it reads a square of "
+                f"{self.square}. Lower the scale, or work in smaller tiles."
+            )
         if rows * columns > MAX_SCALED_PIXELS:
             raise InputError(
                 f"At scale {scale:g} the model would see {columns}x{rows} pixels at once, and the limit is "

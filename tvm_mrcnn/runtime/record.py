@@ -1,4 +1,4 @@
-"""A picture and its results at compile time, kept in the artifact so that a device can check itself."""
+"""An image and its results at compile time, kept in the artifact so that a device can check itself."""
 
 import dataclasses
 import zipfile
@@ -15,8 +15,8 @@ from tvm_mrcnn.runtime.engine import Engine
 from tvm_mrcnn.runtime.masks import split_masks
 from tvm_mrcnn.runtime.options import Options
 
-# The picture may hold none of the model's classes, so the best guesses are kept however weak they are. Only the better
-# half needs partners: rounding can swap two detections across the end of the list.
+# The image may hold none of the model's classes, so the best guesses are kept however weak they are. Only the better
+# half needs matches: rounding can swap two detections across the end of the list.
 _KEPT, _COMPARED = 20, 10
 _UNRECORDED = ("probabilities", "proposal_cutoff")
 
@@ -47,7 +47,7 @@ class Record:
             raise ArtifactError(f"Cannot read {folder / RECORD} ({error}). Recompile the model.") from None
 
     def compare(self, engine: Engine) -> agreement.Report:
-        """Run the picture again, and compare."""
+        """Run the image again, and compare."""
         found, expected = self.take(engine, self.picture)._answers(), self._answers()
         same_rounding = not self.host_build and engine.manifest.target["device"] == "cpu"  # GPUs differ in theirs
         if engine.manifest.precision != "fp32" and not same_rounding:
@@ -64,4 +64,4 @@ class Record:
         packed = [self.results[name] for name in ("windows", "bits") if name in self.results]
         masks = split_masks(np.empty((len(boxes), 0, 0)), *packed) if packed else None
         ranked = scores - 1e-12 * np.arange(len(scores))  # a tie, as of scores that reach 1, must not empty the half
-        return agreement.Answers(boxes, ranked, class_ids, masks)
+        return agreement.Answers(boxes, ranked, class_ids, masks, self.results.get("keypoints"))

@@ -23,31 +23,39 @@ class Gpu:
     driver: tuple[int, int]  # the newest CUDA that its driver runs
 
 
+def library() -> ctypes.CDLL:
+    return ctypes.CDLL(_LIBRARY)
+
+
+def error_name(status: int) -> str:
+    name = ctypes.c_char_p()
+    library().cuGetErrorName(status, ctypes.byref(name))
+    return f"{(name.value or b'CUDA error').decode()}, {status}"
+
+
 def gpus() -> list[Gpu]:
     """At least one, or an ArtifactError that says what is missing."""
     try:
-        driver = ctypes.CDLL(_LIBRARY)
+        driver = library()
         status = driver.cuInit(0)
     except OSError:
         status = _STUB_LIBRARY
     if status == _STUB_LIBRARY:
         raise ArtifactError(
             f"This machine has no NVIDIA driver ({_LIBRARY} cannot be loaded). Install one, start a container with "
-            "--gpus all, or compile for the CPU with --target llvm."
+            "--gpus all, or compile for the CPU with --target cpu."
         )
     count, version = ctypes.c_int(), ctypes.c_int()
     status = status or driver.cuDeviceGetCount(ctypes.byref(count))
     if status not in (0, _NO_DEVICE):
-        name = ctypes.c_char_p()
-        driver.cuGetErrorName(status, ctypes.byref(name))
         raise ArtifactError(
-            f"The NVIDIA driver cannot start ({(name.value or b'error').decode()}, {status}). See what nvidia-smi "
+            f"The NVIDIA driver cannot start ({error_name(status)}). See what nvidia-smi "
             "says. A process that was forked from one that used the GPU cannot use it: start it with spawn."
         )
     if not count.value:
         hidden = os.environ.get("CUDA_VISIBLE_DEVICES")
         advice = "See what nvidia-smi says" if hidden is None else f"CUDA_VISIBLE_DEVICES is {hidden!r}: unset it"
-        raise ArtifactError(f"The NVIDIA driver finds no GPU. {advice}, or compile for the CPU with --target llvm.")
+        raise ArtifactError(f"The NVIDIA driver finds no GPU. {advice}, or compile for the CPU with --target cpu.")
     driver.cuDriverGetVersion(ctypes.byref(version))
     return [
         _described(driver, index, (version.value // 1000, version.value % 1000 // 10)) for index in range(count.value)

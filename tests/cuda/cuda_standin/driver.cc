@@ -3,7 +3,8 @@
 // Device memory is host memory that the stand-in keeps books on. The image of a module stands, by its CRC-32, for
 // $STANDIN_TWINS/<crc>.so: the same CUDA source compiled for the host, under kernel.h.
 // STANDIN_GPUS (architectures, as "87,75"), STANDIN_DRIVER (as 13000) and STANDIN_MEMORY (bytes) describe the machine.
-// With STANDIN_DRY=N, launches are checked but run nothing, and every count that the host reads is N.
+// With STANDIN_DRY=N, launches are checked but run nothing, and every count that the host reads is N;
+// STANDIN_DRY_THIRD gives every third another value.
 // With STANDIN_FAULT=N, launch N faults as on a GPU: it succeeds, and every later call fails.
 // Work on the default stream is done at once. Work on another is put off until something waits for it.
 #include <dlfcn.h>
@@ -120,7 +121,9 @@ int Copy(void* to, const void* from, size_t bytes, int kind, void* stream) {
     if (kind != kWithin && !Within(pinned, kind == kUp ? from : to, bytes)) standin_pageable_bytes += bytes;
     if (kind == kUp) ++standin_uploads, standin_early_uploads += stream != nullptr;
     if (kind == kDown) ++standin_downloads, standin_downloaded_bytes += bytes;
+    static long counts_read;
     long count = Setting("STANDIN_DRY", -1);
+    if (kind == kDown && bytes == 8 && ++counts_read % 3 == 0) count = Setting("STANDIN_DRY_THIRD", count);
     return memmove(to, kind == kDown && bytes == 8 && count >= 0 ? &count : from, bytes), kOk;
   };
   return streams.count(stream) ? (streams[stream].push_back(copy), kOk) : copy();

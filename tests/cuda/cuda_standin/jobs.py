@@ -54,6 +54,12 @@ def kernels(library, calls):
     return results
 
 
+def counted_calls(*arguments):
+    from cuda_standin import calls
+
+    return calls.counted_calls(*arguments)
+
+
 def profile(artifact, picture):
     from tvm_mrcnn.runtime.engine import Engine
 
@@ -137,6 +143,7 @@ def describe_target(name):
 
 
 if __name__ == "__main__":
+    sys.path.append(str(Path(__file__).parents[1]))
     function, arguments = pickle.load(sys.stdin.buffer)
     try:
         outcome = globals()[function](*arguments), None

@@ -77,6 +77,7 @@ class Manifest {
   std::array<float, 3> thresholds{};  // score, NMS and mask
   double scale = 0;
   int64_t max_detections = 0, first_class_id = 0, proposals = 0, weights_size = 0;
+  int64_t square = 0;  // the side of the one square that the model reads, if it has one
   std::vector<std::string> class_names, inputs, outputs;
   std::set<std::string> kernels;
   std::vector<Weight> weights;
@@ -195,6 +196,7 @@ class Manifest {
     const ffi::Any config = Get(root, "config");
     thresholds = {Get<float>(config, "score_threshold"), Get<float>(config, "nms_threshold"),
                   Get<float>(config, "mask_threshold")};
+    if (Has(config, "square_input") && Get<bool>(config, "square_input")) square = Get<int64_t>(config, "size_divisor");
     if (Has(config, "scale")) scale = Get<double>(config, "scale");
     const auto type = Has(config, "pixel_type") ? Get<std::string>(config, "pixel_type") : "uint8";
     pixel_type = std::find(kPixelTypes.begin(), kPixelTypes.end(), type) - kPixelTypes.begin();

@@ -149,7 +149,7 @@ class Program {
   const std::unique_ptr<Device> device_;
   const ffi::Module library_, vm_;
   std::vector<ffi::Tensor> weights_;
-  size_t spare_ = 8 << 20;
+  size_t spare_ = 32 << 20;
   bool warm_ = false;
   std::string running_;
 };

@@ -130,6 +130,10 @@ class Request {
       return std::max(std::floor(exact + 0.5), 1.0);
     };
     const double height = side(image.height), width = side(image.width);
+    if (manifest_.square && std::max(height, width) > manifest_.square) {
+      throw Failure("At scale ", scale, " the model would see ", width, "x", height,
+                    " pixels, and it reads a square of ", manifest_.square, ". Lower the scale.");
+    }
     if (height * width > kMaxScaledPixels) {
       throw Failure("At scale ", scale, " the model would see ", width, "x", height,
                     " pixels at once, and the limit is ", kMaxScaledPixels, ". Lower the scale.");
