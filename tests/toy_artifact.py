@@ -1,6 +1,7 @@
 """A real artifact that compiles in a moment, for tests of loading that need several different libraries.
 
-It finds one box around the whole picture. Its class is baked into the library, and its score is a weight.
+It finds one box around the whole image. Its class is baked into the library, and its score is a weight. Each
+edge of the box comes from a thread of its own, and is 1 more if that thread sees a score just above 0.
 """
 
 import dataclasses
@@ -24,11 +25,12 @@ def write_toy(folder, class_id=1, score=0.5):
         threshold = relax.Var("threshold", relax.TensorType((1,), "float32"))
         return [picture, threshold, relax.Var("most", relax.ShapeType([most]))]
 
-    def whole_picture(picture):
+    def whole_picture(picture, weight):
         def corner(_, i):
             return tirx.if_then_else(i < 2, 0, tirx.if_then_else(i < 3, picture.shape[1], picture.shape[0]))
 
-        return te.compute((1, 4), lambda n, i: corner(n, i).astype("float32"))
+        tiny = tirx.all(weight[0] > 0, weight[0] < 1e-30)
+        return te.compute((1, 4), lambda n, i: (corner(n, i) + tiny.astype("int64")).astype("float32"))
 
     builder = relax.BlockBuilder()
     with builder.function("workspace_size", inputs()):
@@ -37,7 +39,7 @@ def write_toy(folder, class_id=1, score=0.5):
     weight = relax.Var("weight", relax.TensorType((1,), "float32"))
     with builder.function("main", parameters := [*inputs(), workspace, weight]):
         kernels = {
-            "boxes": (whole_picture, parameters[0]),
+            "boxes": (whole_picture, parameters[0], weight),
             "scores": (lambda w: te.compute((1,), lambda i: w[i]), weight),
             "ids": (lambda _: te.compute((1,), lambda i: tirx.const(class_id, "int64")), weight),
         }

@@ -1,74 +1,28 @@
 """The C library, built from a packed folder: through its example, and call by call."""
 
-import ctypes
+import dataclasses
 import gc
 import hashlib
 import json
 import os
 import shutil
+import tarfile
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
 import pytest
 import tiny_models
+from c_api import Api, rows
 from PIL import Image
 from toy_artifact import write_toy
 
-from tvm_mrcnn import Module, artifact
-from tvm_mrcnn.runtime import libraries
+from tvm_mrcnn import Module, artifact, compile_model
 from tvm_mrcnn.system import host
 
 pytestmark = pytest.mark.shared
 
 PICTURE = tiny_models.picture(101, 139)
-
-
-class Detection(ctypes.Structure):
-    _fields_ = (
-        ("box", ctypes.c_float * 4),
-        ("score", ctypes.c_float),
-        ("class_id", ctypes.c_int64),
-        ("class_name", ctypes.c_char_p),
-        ("window", ctypes.c_int32 * 4),
-        ("bits", ctypes.c_void_p),
-        ("keypoints", ctypes.POINTER(ctypes.c_float)),
-        ("keypoint_count", ctypes.c_int32),
-    )
-
-
-class Api:
-    def __init__(self, path):
-        libraries.load_runtime()  # the loader then takes this copy for the library's own
-        library, handle, integer, size = ctypes.CDLL(str(path)), ctypes.c_void_p, ctypes.c_int, ctypes.c_size_t
-        for name, (result, *arguments) in {
-            "load": (handle, ctypes.c_char_p, integer, integer),
-            "channels": (integer, handle),
-            "run": (handle, handle, handle, integer, integer, integer, size, ctypes.c_float, integer),
-            "count": (size, handle),
-            "get": (ctypes.POINTER(Detection), handle, size),
-            "last_error": (ctypes.c_char_p,),
-            "free_result": (None, handle),
-            "free": (None, handle),
-        }.items():
-            function = getattr(library, f"tvm_mrcnn_{name}")
-            function.restype, function.argtypes = result, arguments
-            setattr(self, name, function)
-
-    def call(self, model, picture, threshold=-1, most=-1):
-        height, width, channels = picture.shape
-        return self.run(model, picture.ctypes.data, width, height, channels, picture.strides[0], threshold, most)
-
-    def rows(self, result):
-        assert result, self.last_error()
-        found = [self.get(result, index).contents for index in range(self.count(result))]
-        rows = [([*one.box], one.score, one.class_name.decode()) for one in found]
-        self.free_result(result)
-        return rows
-
-
-def rows(found):
-    return list(zip(found.xyxy.tolist(), found.confidence.tolist(), found.class_name.tolist(), strict=True))
 
 
 @pytest.fixture(scope="module")
@@ -133,6 +87,67 @@ def test_limits_strides_and_empty_results(api, model, tiny_artifact):
     assert api.rows(api.call(model, crop, 0.9, 2**31 - 1)) == rows(
         module(crop, score_threshold=0.9, max_detections=999)
     )
+
+
+OPTIONS = [{"masks": False}, {"classes": [3, 1]}, {"classes": []}, {"max_proposals": 9}, {"scale": 0.75}]
+
+
+@pytest.mark.parametrize("options", [*OPTIONS, {"nms_threshold": 0.25}, {"mask_threshold": 0.75}], ids=str)
+def test_options_give_the_results_of_python(api, model, tiny_artifact, options):
+    pictures = [PICTURE, PICTURE[5:91, 7:100]]
+    found = api.batch(model, pictures, **options)
+    assert found == [*map(rows, Module.load(tiny_artifact)(pictures, **options))] != api.batch(model, pictures)
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"classes": [0]}, "classes are 1 to 3"),
+        ({"scale": 0}, "scale"),
+        ({"scale": 1000}, "at once"),
+        ({"max_proposals": 0}, "max_proposals"),
+        ({"nms_threshold": 2}, "nms threshold"),
+        ({"size": 0}, "TVM_MRCNN_OPTIONS"),
+    ],
+)
+def test_bad_options(api, model, options, message):
+    assert message in api.batch(model, [PICTURE], **options)
+
+
+def test_pixel_types_and_class_ids(api, model, tiny_artifact):
+    assert api.pixel_type(model) == 0
+    assert "takes uint8 values" in api.batch(model, [PICTURE, PICTURE.astype(np.uint16)])
+    assert api.class_id(model, Module.load(tiny_artifact).class_names[2].encode()) == 2
+    assert api.class_id(model, b"unicorn") == -1 and b"no class 'unicorn'" in api.last_error()
+
+
+@pytest.mark.parametrize("pixel_type", ["uint16", pytest.param("float32", marks=pytest.mark.full)])
+def test_deep_pixels_give_the_results_of_python(api, tiny_checkpoint, tmp_path, pixel_type):
+    settings = {"pixel_type": pixel_type, "pixel_range": 2040}
+    out = compile_model(tiny_checkpoint, out=tmp_path / "model", settings=settings, **tiny_models.SIZES)
+    model, deep = api.load(bytes(out), 1, 0), (PICTURE.astype(pixel_type) * 8 + 3)[:, 5:]
+    assert api.batch(model, [deep]) == [rows(Module.load(out)(deep))] != [[]]
+    assert api.call(model, PICTURE) is None and f"takes {pixel_type} values" in api.last_error().decode()
+    api.free(model)
+
+
+def test_format_1_loads_and_refuses_the_newer_options(api, tmp_path):
+    with tarfile.open(next(Path(__file__).with_name("artifacts").glob("format-1-*"))) as tar:
+        for entry in filter(tarfile.TarInfo.isfile, tar):
+            (tmp_path / Path(entry.name).name).write_bytes(tar.extractfile(entry).read())
+    model = api.load(bytes(tmp_path), 1, 0)
+    assert api.rows(api.call(model, PICTURE)) == rows(Module.load(tmp_path)(PICTURE)) != []
+    assert all("Recompile" in api.batch(model, [PICTURE], **options) for options in OPTIONS)
+    api.free(model)
+
+
+def test_subnormals_count_as_zero_on_every_thread_and_any_path_serves(api, tmp_path):
+    folder = write_toy(tmp_path / "toy", score=1e-40).rename(tmp_path / os.fsdecode(b"caf\xe9"))
+    dataclasses.replace(artifact.Manifest.read(folder), source={"weights": str(folder)}).write(folder)
+    model = api.load(bytes(folder), 4, 0)
+    assert api.rows(api.call(model, PICTURE))[0][0] == [0, 0, 139, 101]
+    assert np.float32(1e-30) * np.float32(1e-10) * np.float32(1e30) > 0
+    api.free(model)
 
 
 def test_one_model_from_many_threads(api, model, tiny_artifact):
@@ -219,8 +234,8 @@ def test_checksums_at_the_ends_of_blocks(api, copy, size):
 def test_replacing_a_loaded_artifact_that_has_no_masks(api, tmp_path):
     first = api.load(bytes(write_toy(tmp_path / "toy", 1, 0.25)), 1, 0)
     second = api.load(bytes(write_toy(tmp_path / "toy", 2, 0.75)), 1, 0)
-    assert api.rows(api.call(first, PICTURE)) == [([0, 0, 139, 101], 0.25, "first")]
-    assert api.rows(api.call(second, PICTURE)) == [([0, 0, 139, 101], 0.75, "second")]
+    assert api.rows(api.call(first, PICTURE)) == [([0, 0, 139, 101], 0.25, "first", b"", [])]
+    assert api.rows(api.call(second, PICTURE)) == [([0, 0, 139, 101], 0.75, "second", b"", [])]
     api.free(first)
     api.free(second)
 

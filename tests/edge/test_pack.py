@@ -9,6 +9,7 @@ import pytest
 
 import tvm_mrcnn
 from tvm_mrcnn import pack, verify
+from tvm_mrcnn.artifact import Manifest
 from tvm_mrcnn.deployment import wheel
 from tvm_mrcnn.errors import Error
 from tvm_mrcnn.system import downloads
@@ -42,6 +43,12 @@ def test_the_wheel_holds_all_that_its_files_import():
             for stem in (module.replace(".", "/") for module in modules if module.startswith("tvm_mrcnn")):
                 for file in (f"{stem}.py", f"{stem}/__init__.py"):
                     assert file in sources or not (ROOT / file).exists(), f"{name} imports {file}"
+
+
+def test_the_licences_and_the_machines_needs_are_passed_on(packed):
+    assert all("Apache License" in (packed / "licenses" / name / "LICENSE").read_text() for name in ("tvm", "tvm-ffi"))
+    flags = Manifest.read(packed / "model").target["cpu_features"]
+    assert f"(flags: {' '.join(flags)})" in (packed / "README.txt").read_text()
 
 
 def test_the_packed_artifact_is_whole(packed, command):

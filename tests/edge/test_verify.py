@@ -98,7 +98,7 @@ def test_wrong_arithmetic_shows_though_the_checksums_hold(run, copy, layer):
     renew_checksum(copy, "weights.bin")
     status, text = run(copy)
     assert status == 1
-    assert "FAILED Built-in picture" in text
+    assert "FAILED Built-in image" in text
 
 
 def test_photos_against_torchvision(run, tiny_artifact, photos):
@@ -140,6 +140,6 @@ def test_a_model_that_finds_nothing_is_still_compared_and_compiling_leaves_the_t
     assert (threading.enumerate(), os.sched_getaffinity(0)) == before
     assert Record.read(out).results["scores"].max() < 1e-3
     status, text = run(out, "--images", photos)
-    assert "ok     Built-in picture: 10 of the 10" in text
+    assert "ok     Built-in image: 10 of the 10" in text
     assert status == 1
     assert "That shows nothing" in text

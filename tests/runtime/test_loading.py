@@ -1,6 +1,9 @@
+import contextlib
+import dataclasses
 import gc
 import json
 import os
+import random
 import shutil
 from pathlib import Path
 
@@ -8,9 +11,9 @@ import numpy as np
 import pytest
 from toy_artifact import write_toy
 
-from tvm_mrcnn import Error, Module, artifact
+from tvm_mrcnn import Error, Module, artifact, info
 from tvm_mrcnn.errors import ArtifactError, InputError
-from tvm_mrcnn.runtime import libraries
+from tvm_mrcnn.runtime import libraries, worker
 from tvm_mrcnn.runtime.engine import Engine
 from tvm_mrcnn.system import host
 
@@ -63,6 +66,8 @@ def no_code_is_loaded(monkeypatch):
         (lambda m: m.update(target=None), "damaged"),
         (lambda m: m["config"].pop("max_detections"), "damaged"),
         (lambda m: m["files"].clear(), "damaged"),
+        (lambda m: m["inputs"].append("weather"), "input weather is unknown"),
+        (lambda m: m["outputs"].remove("scores"), "lacks the output scores"),
     ],
 )
 def test_manifests_that_do_not_fit(toy, edit, message):
@@ -81,6 +86,8 @@ def test_manifests_that_do_not_fit(toy, edit, message):
         ("weights.bin", lambda data: b"", "weights.bin has 0 bytes"),
         ("weights.bin", None, "weights.bin is missing"),
         ("manifest.json", lambda data: data[:50], "damaged"),
+        ("manifest.json", lambda data: b"[" * 10**6, "nested too deeply"),
+        ("manifest.json", lambda data: data.replace(b"{}", b'{"a":' * 99 + b"1" + b"}" * 99), "nested too deeply"),
         ("manifest.json", None, "has no manifest.json"),
     ],
 )
@@ -106,7 +113,7 @@ def test_a_manifest_that_does_not_describe_its_library(toy):
         Module.load(toy)(PICTURE)
 
 
-@pytest.mark.parametrize("options", [{"threads": 0}, {"threads": 1.5}, {"device": -1}, {"device": 1}])
+@pytest.mark.parametrize("options", [*({"threads": n} for n in (0, 1.5, 100000)), {"device": -1}, {"device": 1}])
 def test_bad_load_options(toy, options):
     with pytest.raises(InputError, match=next(iter(options))):
         Module.load(toy, **options)
@@ -179,3 +186,71 @@ def test_profile(toy):
     times = Engine(toy).profile(PICTURE)
     assert [call.rows for call in times] == [1, 1, 1]
     assert all(call.seconds > 0 for call in times)
+
+
+@pytest.mark.parametrize("threads", [1, 4])
+def test_every_thread_takes_subnormals_for_zero_and_the_caller_does_not(toy, threads, monkeypatch):
+    np.array([1e-40], np.float32).tofile(toy / "weights.bin")
+    assert Module.load(toy, threads)(PICTURE).xyxy.tolist() == [[0, 0, 9, 6]]
+    assert np.float32(1e-30) * np.float32(1e-10) * np.float32(1e30) > 0
+    monkeypatch.setattr(worker, "_flush_subnormals", lambda: None)
+    assert Module.load(toy, threads)(PICTURE).xyxy.tolist() == [[1, 1, 10, 7]]
+
+
+def test_paths_that_are_not_utf8(toy):
+    folder = toy.rename(toy.with_name(os.fsdecode(b"caf\xe9")))
+    dataclasses.replace(artifact.Manifest.read(folder), source={"weights": str(folder)}).write(folder)
+    module = Module.load(folder)
+    assert answer(module) == ("first", 0.25) and module.info["source"] == {"weights": str(folder)}
+
+
+@pytest.mark.parametrize("device", ["cuda", "cuda:0", "cpu"])
+def test_a_named_device_gets_a_hint(toy, device):
+    with pytest.raises(InputError, match="--target cpu or --target cuda"):
+        Module.load(toy, device=device)
+
+
+def test_info(toys, toy, capsys):
+    edit_manifest(toy, lambda m: m.update(class_names=["a\x1b[2J", "b"]))
+    facts = Module.load(toy).info
+    assert (facts["classes"], facts["settings"]["min_size"]) == ({1: "a\x1b[2J", 2: "b"}, 800)
+    assert facts["checksum"] == Module.load(toys[0]).info["checksum"] != Module.load(toys[1]).info["checksum"]
+    assert info.main([str(toy), "--json"]) == 0
+    assert json.loads(capsys.readouterr().out) == json.loads(json.dumps(facts))
+    edit_manifest(toy, lambda m: m["target"].update(machine="x86_64", cpu_features=["avx2", "avx512f", "avx9000"]))
+    assert info.main([str(toy)]) == 0
+    text = capsys.readouterr().out
+    assert "x86_64 CPU with AVX-512" in text and "1 a\\x1b[2J, 2 b" in text and facts["checksum"] in text
+
+
+ODD = [None, True, -1, 0, 2**70, 1.5, float("nan"), "", "x", "\udce9", [], [[]], [2**62, 0], {}, {"a": 1}]
+
+
+def mutated(text, rng):
+    if rng.random() < 0.2:
+        at = rng.randrange(len(text))
+        return text[:at] + rng.choice([b"", b"[" * 5000, b"9" * 5000, b"\xff", b'"']) + text[at + rng.randrange(9) :]
+    node = content = json.loads(text)
+    while True:
+        key = rng.choice(list(node) if isinstance(node, dict) else range(len(node)))
+        if not isinstance(node[key], dict | list) or not node[key] or rng.random() < 0.25:
+            break
+        node = node[key]
+    if rng.random() < 0.2:
+        del node[key]
+    else:
+        node[key] = rng.choice(ODD)
+    return json.dumps(content).encode()
+
+
+def test_any_manifest_gives_a_result_or_our_error(toy):
+    rng, text, ran = random.Random(0), (toy / "manifest.json").read_bytes(), []
+    for _ in range(600):
+        (toy / "manifest.json").write_bytes(mutated(text, rng))
+        with contextlib.suppress(Error):
+            artifact.check_replaceable(toy)
+        with contextlib.suppress(Error), contextlib.redirect_stdout(None):
+            info.main([str(toy)])
+            with Module.load(toy, threads=1) as module:
+                ran.append(len(module(PICTURE)))
+    assert 50 < len(ran) < 300

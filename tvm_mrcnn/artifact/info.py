@@ -22,12 +22,16 @@ def describe(manifest: Manifest) -> dict[str, Any]:
             "classes": dict(enumerate(manifest.class_names, manifest.config["first_class_id"])),
             "outputs": list(manifest.outputs),
             "precision": manifest.precision,
-            "target": target["name"],
+            "target": target_name(manifest),
             "checksum": hashlib.sha256(digests.encode()).hexdigest(),
             "versions": manifest.versions,
             "needs": {name: target[name] for name in needs if name in target},
         }
     )
+
+
+def target_name(manifest: Manifest) -> str:
+    return "cpu" if manifest.target["name"] == "llvm" else manifest.target["name"]
 
 
 def hardware(manifest: Manifest) -> str:

@@ -10,6 +10,7 @@ from typing import NoReturn
 
 from tvm_mrcnn.commands.signals import Signals
 from tvm_mrcnn.errors import Error
+from tvm_mrcnn.system import optional
 from tvm_mrcnn.system.terminal import say
 
 Command = Callable[[Sequence[str] | None], int]
@@ -33,6 +34,8 @@ def run(command: Command, argv: Sequence[str] | None = None) -> NoReturn:
             elif isinstance(error, BrokenPipeError) and _output_is_closed():  # as by `head`, which is no fault
                 os.dup2(os.open(os.devnull, os.O_WRONLY), 1)  # Python flushes it once more at exit
                 status = 141
+            elif isinstance(error, ModuleNotFoundError) and (package := optional.missing_package(error)):
+                message, status = f"error: This needs {package}, which is missing. {optional.advice(package)}", 1
             elif isinstance(error, Error | OSError | MemoryError):
                 message, status = f"error: {_describe(error)}", 1
             else:

@@ -23,7 +23,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         return 0
     rows = {
         "Source": [f"{name}: {value}" for name, value in facts["source"].items() if value],
-        "Target": ["cpu" if facts["target"] == "llvm" else facts["target"]],
+        "Target": [facts["target"]],
         "Precision": [facts["precision"]],
         "Needs": [f"Linux, and {info.hardware(manifest)}"],
         "Checksum": [facts["checksum"]],

@@ -6,10 +6,10 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from tvm_mrcnn.commands.batch import options
-from tvm_mrcnn.commands.batch.progress import printable
 from tvm_mrcnn.commands.checks import Finding, device, photos
 from tvm_mrcnn.errors import InputError
 from tvm_mrcnn.runtime.engine import Engine
+from tvm_mrcnn.system.terminal import printable
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -34,6 +34,6 @@ def _findings(args: argparse.Namespace) -> Iterator[tuple[str, Finding]]:
     yield "Files", device.files(args.artifact.expanduser())
     with contextlib.closing(Engine(args.artifact, args.threads, args.device)) as engine:
         yield "Machine", device.machine(engine)
-        yield "Built-in picture", device.built_in_picture(engine)
+        yield "Built-in image", device.built_in_image(engine)
         if sources:
             yield "Photos", photos.against_torchvision(engine, sources, args.weights)

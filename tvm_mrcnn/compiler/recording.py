@@ -1,4 +1,4 @@
-"""Recording what a new artifact finds in the built-in picture, for `verify`."""
+"""Recording what a new artifact finds in the built-in image, for `verify`."""
 
 import contextlib
 import dataclasses
@@ -24,11 +24,11 @@ def add_record(
 ) -> Manifest:
     """Write the record into the artifact in `folder`, and return its new manifest."""
     if engine := _load_here(folder, manifest):
-        progress("Recording the built-in picture's results")
+        progress("Recording the built-in image's results")
         with contextlib.closing(engine):
-            record = Record.take(engine, _picture(manifest.channels))
+            record = Record.take(engine, _picture(manifest))
     else:
-        progress("Building for this machine's CPU too, to record the built-in picture's results")
+        progress("Building for this machine's CPU too, to record the built-in image's results")
         with tempfile.TemporaryDirectory(dir=folder) as scratch:  # /tmp is often too small for weights
             build_for_host(Path(scratch, "host"))
             record = dataclasses.replace(Record.read(Path(scratch, "host")), host_build=True)
@@ -50,7 +50,12 @@ def _load_here(folder: Path, manifest: Manifest) -> Engine | None:
         return None
 
 
-def _picture(channels: int) -> np.ndarray:
+def _picture(manifest: Manifest) -> np.ndarray:
     with Image.open(_SAMPLE) as image:
-        pixels = np.asarray(image.convert("RGB").resize((_WIDTH, _HEIGHT)))
-    return np.ascontiguousarray(pixels[:, :, np.arange(channels) % 3])
+        pixels = np.asarray(image.convert("RGB").resize((_WIDTH, _HEIGHT)))[:, :, np.arange(manifest.channels) % 3]
+    if manifest.pixel_type != "uint8":  # the range is the model's own: two deviations to either side of its mean
+        config = manifest.config
+        deviations = (pixels / 255 - 0.5) * 4
+        pixels = (np.array(config["pixel_mean"]) + deviations * config["pixel_std"]) * config["pixel_range"]
+        pixels = pixels.clip(0, 65535) if manifest.pixel_type == "uint16" else pixels
+    return np.ascontiguousarray(pixels, manifest.pixel_type)

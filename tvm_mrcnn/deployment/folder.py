@@ -41,6 +41,7 @@ def write(source: Path, out: Path, offline: bool, python: str | None, progress: 
         if offline:
             progress(f"Fetching the dependencies for Python {python}")
             downloads.download(required, machine, python, folder / _WHEELS)
+        _write_files(folder / "licenses", tvm.licences)
         if not manifest.arrays:
             _write_files(folder / "c", _c_project(tvm, machine, cuda_major))
         _copy_artifact(source, folder / _MODEL, manifest)
@@ -109,12 +110,13 @@ def _readme(manifest: Manifest, glibc: tuple[int, int], offline_python: str | No
         "For C or C++ with no Python, c/ is a CMake project: see c/include/tvm_mrcnn.h.\n"
     )
     return (
-        f"A model compiled for {manifest.target['name']}.\n"
+        f"A model compiled for {info.target_name(manifest)}.\n"
         f"It needs Linux on {manifest.target['machine']}, glibc {glibc[0]}.{glibc[1]} or newer, and Python {python}.\n"
         f"The machine needs {info.hardware(manifest)}.\n"
         "In this folder on the device, with a virtual environment active:\n\n"
         f"    pip install {index}*.whl\n"
         f"    tvm-mrcnn verify {_MODEL}\n{'' if manifest.arrays else for_images}"
+        "The licences of TVM's libraries are in licenses/, and each wheel holds its own. Pass them on with the files.\n"
     )
 
 

@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from tvm_mrcnn.agreement import RULES
-from tvm_mrcnn.artifact import RECORD, Manifest, check_checksums
+from tvm_mrcnn.artifact import RECORD, Manifest, check_checksums, info
 from tvm_mrcnn.commands.checks import Finding
 from tvm_mrcnn.errors import ArtifactError
 from tvm_mrcnn.runtime.engine import Engine
@@ -25,10 +25,12 @@ def machine(engine: Engine) -> Finding:
     else:
         cpu = f"its CPU has the {len(target['cpu_features'])} features that the code needs"
     gpu = "" if target["device"] == "cpu" else f"; GPU {engine.device} took the weights"
-    return Finding(True, f"compiled for {target['name']}; this machine is {target['machine']}, and {cpu}{gpu}")
+    return Finding(
+        True, f"compiled for {info.target_name(engine.manifest)}; this machine is {target['machine']}, and {cpu}{gpu}"
+    )
 
 
-def built_in_picture(engine: Engine) -> Finding:
+def built_in_image(engine: Engine) -> Finding:
     if engine.manifest.arrays:
         return Finding(True, "not run, since the artifact takes arrays")
     if RECORD not in engine.manifest.files:

@@ -7,11 +7,13 @@ from pathlib import Path
 
 from tvm_mrcnn import agreement
 from tvm_mrcnn.commands.batch.inputs import Source, find_sources
-from tvm_mrcnn.commands.batch.progress import Progress, say
+from tvm_mrcnn.commands.batch.progress import Progress
 from tvm_mrcnn.commands.checks import Finding
 from tvm_mrcnn.errors import Error, InputError
-from tvm_mrcnn.runtime import Module, read_picture
+from tvm_mrcnn.runtime import Module
 from tvm_mrcnn.runtime.engine import Engine
+from tvm_mrcnn.runtime.pictures import Reading
+from tvm_mrcnn.system.terminal import say
 
 _REFERENCE = "tvm_mrcnn.reference"
 
@@ -22,7 +24,7 @@ def find_photos(folder: str) -> list[Source]:
         raise Error("--images needs torchvision and the full tvm-mrcnn. Run it on the machine that compiles.")
     sources = [source for source in find_sources([folder]) if not source.is_video]
     if not any(source.problem is None for source in sources):
-        raise InputError(f"{sources[0].problem if sources else f'{folder} holds no pictures.'} Give --images photos.")
+        raise InputError(f"{sources[0].problem if sources else f'{folder} holds no images.'} Give --images photos.")
     return sources
 
 
@@ -55,11 +57,17 @@ def _comparer(engine: Engine, weights: str | None) -> Callable[[Path], agreement
     model = reference.source_model(reference.source_spec(manifest, weights))
 
     def compare(path: Path) -> agreement.Report:
-        picture = read_picture(path, manifest.channels)
+        picture = Reading.of(manifest).read(path)
         expected = reference.detect(model, picture, manifest.config["mask_threshold"])
         return agreement.compare(module(picture), expected, manifest.precision)
 
     return compare
+
+
+def _mean_over_matches(reports: list[agreement.Report], name: str) -> float | None:
+    parts = [(getattr(r, name), max(r.expected_matched, r.found_matched)) for r in reports]
+    parts = [(value, pairs) for value, pairs in parts if value is not None]
+    return sum(value * pairs for value, pairs in parts) / sum(pairs for _, pairs in parts) if parts else None
 
 
 def _pooled(reports: list[agreement.Report], precision: str) -> agreement.Report:
@@ -68,10 +76,9 @@ def _pooled(reports: list[agreement.Report], precision: str) -> agreement.Report
         sum(getattr(report, name) for report in reports)
         for name in ("pictures", "expected", "expected_matched", "found", "found_matched")
     ]
-    masked = [(r.mask_iou, max(r.expected_matched, r.found_matched)) for r in reports if r.mask_iou is not None]
-    mask_iou = sum(iou * pairs for iou, pairs in masked) / sum(pairs for _, pairs in masked) if masked else None
+    mask_iou, keypoints = (_mean_over_matches(reports, name) for name in ("mask_iou", "keypoints"))
     edge, score = (max((getattr(r, name) for r in reports), default=0.0) for name in ("edge_error", "score_error"))
     pictures, expected, expected_matched, found, found_matched = counts
     return agreement.Report(
-        precision, pictures, expected, expected_matched, found, found_matched, mask_iou, edge, score
+        precision, pictures, expected, expected_matched, found, found_matched, mask_iou, edge, score, keypoints
     )

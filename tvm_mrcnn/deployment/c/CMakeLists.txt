@@ -16,9 +16,9 @@ if(NOT CMAKE_BUILD_TYPE AND CMAKE_SOURCE_DIR STREQUAL CMAKE_CURRENT_SOURCE_DIR)
 endif()
 find_package(Threads REQUIRED)
 
-# TVM's libraries are copied beside ours, and found relative to it, so the built files can be moved together.
+# TVM's libraries and licences are copied beside ours, which finds them there, so the built files can be moved together.
 file(GLOB TVM_LIBRARIES "${TVM}/lib/*.so*")
-file(COPY ${TVM_LIBRARIES} DESTINATION "${CMAKE_CURRENT_BINARY_DIR}/bin")
+file(COPY ${TVM_LIBRARIES} "${TVM}/licenses" DESTINATION "${CMAKE_CURRENT_BINARY_DIR}/bin")
 set(CMAKE_LIBRARY_OUTPUT_DIRECTORY "${CMAKE_CURRENT_BINARY_DIR}/bin")
 set(CMAKE_RUNTIME_OUTPUT_DIRECTORY "${CMAKE_CURRENT_BINARY_DIR}/bin")
 set(CMAKE_BUILD_RPATH_USE_ORIGIN ON)
