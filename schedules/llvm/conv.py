@@ -157,7 +157,7 @@ def _schedule(
         # The first panel of a band makes the lists that the others read: one for each sum of a panel, or of a pass.
         parts = op.stored_channels // (tiling.depth or op.stored_channels)
         sums = [(nest.tile, knobs.tiles), *([] if knobs.depth else [(nest.tap, op.window.taps), (nest.part, parts)])]
-        total.skip_zeros(task, row, tiling.dot.width, sums, nest.panel_in_band == 0)
+        total.skip_zeros(task, row, tiling.dot.width, sums, nest.panel_in_band, knobs.panels)
     return total, nest
 
 

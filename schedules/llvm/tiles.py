@@ -128,15 +128,15 @@ class SumLoop:
 
         `usual` is a count of turns that `turns` seldom falls below; with fewer, the end is left out.
         """
-        lines, stride = self._pace(buffer, count, turns, usual)
+        lines, stride = self._pace(buffer, count, self.steps, turns, usual)
         step = self._low.index(self.outer) * (self.steps // self._parts) + self._low.index(self._step)
         prefetch(self._low, self._step, buffer, start, lines, (turn * self.steps + step) * stride)
 
-    def _pace(self, buffer: str, count: int, turns: Expr, usual: int) -> tuple[int, Expr]:
+    def _pace(self, buffer: str, count: int, steps: int, turns: Expr, usual: int) -> tuple[int, Expr]:
         """The lines that each step of a stream fetches, and the values by which it moves on."""
         line = LINE_BYTES // self._low.itemsize(buffer)
-        lines = ceil_div(count, line * self.steps * max(usual, 1))
-        return lines, tirx.min(tirx.truncdiv(i64(count // self.steps) + turns - 1, turns), lines * line)
+        lines = ceil_div(count, line * steps * max(usual, 1))
+        return lines, tirx.min(tirx.truncdiv(i64(count // steps) + turns - 1, turns), lines * line)
 
     def tile(self, buffer: str, start: Sequence[Expr], rows: int, width: int, pitch: int) -> None:
         """Prefetch `rows` runs of `width` values, `pitch` apart, over one run of this loop."""

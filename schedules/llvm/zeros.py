@@ -4,6 +4,8 @@ The terms that are left keep their order, so the result is that of the whole sum
 of a row that one step of the sum reads.
 """
 
+import functools
+import operator
 from collections.abc import Sequence
 from typing import Any
 
@@ -20,7 +22,9 @@ from tvm_mrcnn.schedules.lowering import Loop, Lowering, Statement, on_stack
 _WORDS = 8  # that are tested at once
 _INPUTS = ("x", "columns", "operands")  # what a sum may read its rows from
 _SHORTEST = 32  # words of a sum that is worth a list
-_FULLEST = 7 / 8  # the share of the words beyond which a list is slower than the whole sum
+_SPARSEST = 2  # prefetching keeps up while one word in so many is listed
+# The share of the words up to which a list is faster, but for its making. That costs about one whole sum.
+_FULLEST = 0.9
 
 
 def _order(mask: int) -> str:
@@ -69,74 +73,116 @@ class ListedSum(SumLoop):
         self._before: list[Statement] = []  # the prefetches of the sum over a list
         self._during: list[Statement] = []
 
-    def skip_zeros(self, task: Loop, row: Loop, width: int, sums: Sequence[tuple[Expr, int]], first: Expr) -> None:
-        """A `task` keeps a list for each of its `sums`, given as indices and their extents, and makes it when `first`.
+    def skip_zeros(
+        self, task: Loop, row: Loop, width: int, sums: Sequence[tuple[Expr, int]], panel: Expr, panels: int
+    ) -> None:
+        """A `task` keeps a list for each of its `sums`, given as indices and their extents, for all its `panels`.
 
         `row` is the loop over the tile's rows, and a word holds `width` channels.
         """
-        slot, slots, rows, counter = i64(0), 1, int(self._low.sch.get(row).extent), self._low.sch.get(row).loop_var
-        for index, extent in sums:
-            slot, slots = slot * extent + index, slots * extent
-        lists = tirx.decl_buffer((i64(slots), i64(self.depth + 2 * _WORDS)), "int32", "lists")
-        steps = [slot, i64(self.depth + _WORDS)]  # a list's length is kept behind it
-
-        outer, step, inner = (self._low.sch.get(loop).loop_var for loop in (self.outer, self._step, self._inner))
+        low, allocations = self._low, list[tirx.Stmt]()
+        outer, step, inner, counter = (low.sch.get(at).loop_var for at in (self.outer, self._step, self._inner, row))
         word = inner if self._unroll > 1 else step
 
         def listed(whole: tirx.For) -> tirx.Stmt:
             tile = next(loop for loop in _all(whole, tirx.For) if loop.loop_var.same_as(counter))
             tile = _with(tile, {variable: i64(0) for variable in (outer, step) if not variable.same_as(word)})
-            x = next(load for load in _all(tile, tvm.ir.TensorLoad) if load.source.name in _INPUTS)
-            making = self._listing(x, word, counter, rows, width, lists, steps)
-            each, position = tirx.Var("each", "int64"), tirx.Var("position", "int64")
-            entry = tirx.BufferLoad(lists, [slot, self._pass * self._unroll + each])
-            one = tirx.stmt_seq(tirx.Bind(position, i64(entry)), _renewed(_with(tile, {word: position})))
-            several = tirx.For(each, i64(0), i64(self._unroll), tirx.ForKind.UNROLLED, one)
-            before, during = ([make(self._low.buffers) for make in part] for part in (self._before, self._during))
-            count = i64(tirx.BufferLoad(lists, steps))
-            summing = tirx.For(self._pass, i64(0), count, tirx.ForKind.SERIAL, tirx.stmt_seq(*during, several))
-            either = tirx.IfThenElse(count <= int(self.steps * _FULLEST), tirx.stmt_seq(*before, summing), whole)
-            return tirx.stmt_seq(tirx.IfThenElse(tirx.convert(first), making, None), either)
+            words = _List(tile, word, width, self.depth, self._unroll, sums)
+            allocations.extend(map(tirx.AllocBuffer, words.buffers))
+            short = words.steps <= int(self.steps * (_FULLEST - 1 / max(panels, 2)))
+            making = tirx.stmt_seq(words.listing(), tirx.IfThenElse(short, words.copying(), None))
+            before, during = ([make(low.buffers) for make in part] for part in (self._before, self._during))
+            summing = _loop(self._pass, words.steps, tirx.stmt_seq(*during, words.step(self._pass)))
+            either = tirx.IfThenElse(short, tirx.stmt_seq(*before, summing), whole)
+            return tirx.stmt_seq(tirx.IfThenElse(panel == 0, making, None), either)
 
-        self._low.replace(self.outer, listed)
-        self._low.prepend(task, lambda _: tirx.AllocBuffer(lists))
-        link(_LIST_WORDS, self._low, task)
-
-    def _listing(
-        self, x: Expr, word: tirx.Var, row: tirx.Var, rows: int, width: int, lists: tirx.Buffer, steps: list[Expr]
-    ) -> tirx.Stmt:
-        """Fills a list, up to a whole step with a word that is zero: the depth is whole steps, so there is one."""
-        state, vector, slot = tirx.decl_buffer((2,), "int32", "state", scope="local"), tirx.Var("at", "int64"), steps[0]
-        count, zero = (tirx.BufferLoad(state, [index]) for index in range(2))
-        *outer, channel = x.indices
-        channel = channel.base if isinstance(channel, tirx.Ramp) else channel
-        run = tirx.BufferLoad(x.source, [*outer, tirx.Ramp(channel, tirx.const(1, str(channel.ty)), _WORDS * width)])
-        words, *others = (
-            tirx.reinterpret(f"int32x{_WORDS}", _with(run, {word: vector * _WORDS, row: i64(r)})) for r in range(rows)
-        )
-        for other in others:
-            words = words | other
-        start = tirx.address_of(tirx.BufferLoad(lists, [slot, i64(0)]))
-        arguments = (start, count, tirx.address_of(zero), (vector * _WORDS).astype("int32"), words)
-        append = tirx.BufferStore(state, tirx.call_extern("int32", "list_words", *arguments), [0])
-        return tirx.stmt_seq(
-            on_stack(tirx.AllocBuffer(state)),
-            *(tirx.BufferStore(state, tirx.const(0, "int32"), [index]) for index in range(2)),
-            tirx.For(vector, i64(0), i64(self.depth // _WORDS), tirx.ForKind.SERIAL, append),
-            *(tirx.BufferStore(lists, zero, [slot, i64(count) + extra]) for extra in range(self._unroll - 1)),
-            tirx.BufferStore(lists, tirx.truncdiv(count + (self._unroll - 1), self._unroll), steps),
-        )
+        low.replace(self.outer, listed)
+        low.prepend(task, lambda _: tirx.stmt_seq(*allocations))
+        link(_LIST_WORDS, low, task)
 
     def stream(self, buffer: str, start: Sequence[Expr], count: int, turn: Expr, turns: Expr, usual: int) -> None:
-        """Over a list, the end of each turn's share is left out."""
+        """Over a list it goes faster. A long one runs on into the next turn's share, which does no harm."""
         super().stream(buffer, start, count, turn, turns, usual)
-        lines, stride = self._pace(buffer, count, turns, usual)
-        self._during.append(prefetching(self._low, buffer, start, lines, (turn * self.steps + self._pass) * stride))
+        steps = ceil_div(self.steps, _SPARSEST)
+        lines, stride = self._pace(buffer, count, steps, turns, usual)
+        self._during.append(prefetching(self._low, buffer, start, lines, (turn * steps + self._pass) * stride))
 
     def tile(self, buffer: str, start: Sequence[Expr], rows: int, width: int, pitch: int) -> None:
         super().tile(buffer, start, rows, width, pitch)
         lines = ceil_div(width * self._low.itemsize(buffer), LINE_BYTES)
         self._before += [prefetching(self._low, buffer, start, lines, row * pitch) for row in range(rows)]
+
+
+class _List:
+    """The words of one sum that are not zero. `tile` is the loop over rows that adds the products of `word`."""
+
+    def __init__(
+        self, tile: tirx.For, word: tirx.Var, width: int, depth: int, unroll: int, sums: Sequence[tuple[Expr, int]]
+    ) -> None:
+        self._tile, self._word, self._width, self._depth, self._unroll = tile, word, width, depth, unroll
+        self._x = next(load for load in _all(tile, tvm.ir.TensorLoad) if load.source.name in _INPUTS)
+        self._rows, self._slot, slots = range(int(tile.extent)), i64(0), 1
+        for index, extent in sums:
+            self._slot, slots = self._slot * extent + index, slots * extent
+        self._positions = tirx.decl_buffer((i64(slots), i64(depth + 2 * _WORDS)), "int32", "positions")
+        # Their values, with the rows side by side. Read through the list, they would take a quarter longer.
+        self._values = tirx.decl_buffer(
+            (i64(slots), i64(depth), i64(tile.extent * width)), self._x.source.dtype, "kept"
+        )
+        self._length = [self._slot, i64(depth + _WORDS)]  # in steps, and kept behind the positions
+        self.buffers, self.steps = (self._positions, self._values), i64(tirx.BufferLoad(self._positions, self._length))
+
+    def listing(self) -> tirx.Stmt:
+        """Fills the list, up to a whole step with a word that is zero: the depth is whole steps, so there is one."""
+        state, vector = tirx.decl_buffer((2,), "int32", "state", scope="local"), tirx.Var("at", "int64")
+        count, zero = (tirx.BufferLoad(state, [index]) for index in range(2))
+        *outer, channel = self._x.indices
+        first = channel.base if isinstance(channel, tirx.Ramp) else channel
+        run = tirx.BufferLoad(self._x.source, [*outer, tirx.Ramp(first, i64(1).astype(first.ty), _WORDS * self._width)])
+        runs = (_with(run, {self._word: vector * _WORDS, self._tile.loop_var: i64(row)}) for row in self._rows)
+        words = functools.reduce(operator.or_, (tirx.reinterpret(f"int32x{_WORDS}", each) for each in runs))
+        start = tirx.address_of(tirx.BufferLoad(self._positions, [self._slot, i64(0)]))
+        arguments = (start, count, tirx.address_of(zero), (vector * _WORDS).astype("int32"), words)
+        append = tirx.BufferStore(state, tirx.call_extern("int32", "list_words", *arguments), [0])
+        return tirx.stmt_seq(
+            on_stack(tirx.AllocBuffer(state)),
+            *(tirx.BufferStore(state, tirx.const(0, "int32"), [index]) for index in range(2)),
+            _loop(vector, self._depth // _WORDS, append),
+            *(tirx.BufferStore(self._positions, zero, [self._slot, i64(count) + n]) for n in range(self._unroll - 1)),
+            tirx.BufferStore(self._positions, tirx.truncdiv(count + (self._unroll - 1), self._unroll), self._length),
+        )
+
+    def copying(self) -> tirx.Stmt:
+        entry = tirx.Var("entry", "int64")
+        stores = [
+            tirx.BufferStore(self._values, _with(self._x, {self._tile.loop_var: i64(row)}), self._place(entry, row))
+            for row in self._rows
+        ]
+        return _loop(entry, self.steps * self._unroll, self._at(entry, tirx.stmt_seq(*stores)))
+
+    def step(self, index: Expr) -> tirx.Stmt:
+        """One unrolled step of the sum over the list."""
+        each = tirx.Var("each", "int64")
+        entry = index * self._unroll + each
+        copy = tirx.BufferLoad(self._values, self._place(entry, self._tile.loop_var))
+        tile = tvm_ffi.structural_map(
+            self._tile, (tvm.ir.TensorLoad, lambda load: copy if load.source.same_as(self._x.source) else load)
+        )
+        return tirx.For(each, i64(0), i64(self._unroll), tirx.ForKind.UNROLLED, self._at(entry, _renewed(tile)))
+
+    def _place(self, entry: Expr, row: Expr) -> list[Expr]:
+        first = i64(row) * self._width
+        return [self._slot, entry, tirx.Ramp(first, i64(1), self._width) if self._width > 1 else first]
+
+    def _at(self, entry: Expr, statement: tirx.Stmt) -> tirx.Stmt:
+        """A statement, for the word at an entry of the list."""
+        position = tirx.Var("position", "int64")
+        listed = i64(tirx.BufferLoad(self._positions, [self._slot, entry]))
+        return tirx.stmt_seq(tirx.Bind(position, listed), _with(statement, {self._word: position}))
+
+
+def _loop(variable: tirx.Var, extent: Expr, body: tirx.Stmt) -> tirx.For:
+    return tirx.For(variable, i64(0), i64(extent), tirx.ForKind.SERIAL, body)
 
 
 def _all(statement: tirx.Stmt, kind: type) -> list[Any]:
