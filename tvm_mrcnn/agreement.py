@@ -1,6 +1,6 @@
 """Whether two sets of detections are the same answers. Tests, `verify` and `bench` all ask here.
 
-report = compare(ours, reference)                       # one picture
+report = compare(ours, reference)                       # one image
 report = compare([a, b], [ref_a, ref_b], "bf16")        # pooled over several
 assert report.ok, report
 """
@@ -19,10 +19,10 @@ __all__ = ["RULES", "Answers", "Report", "Rule", "compare"]
 
 @dataclass(frozen=True)
 class Rule:
-    min_score: float  # detections over this need a partner, whose own score may be lower
+    min_score: float  # detections over this need a match, whose own score may be lower
     share: float  # of them must have one, on each side
     score_error: float
-    mask_iou: float  # the least mean over the partners
+    mask_iou: float  # the least mean over the matches
     edge_error: float | None = None  # pixels
     box_iou: float | None = None
     keypoint_share: float = 0.0  # of the matched detections' keypoints must lie within `KEYPOINT_ERROR`
@@ -40,7 +40,7 @@ RULES = {
 
 @dataclass(frozen=True, eq=False)
 class Answers:
-    """One picture's detections as plain arrays."""
+    """One image's detections as plain arrays."""
 
     xyxy: Any
     confidence: Any
@@ -57,8 +57,8 @@ class Report:
     expected_matched: int
     found: int  # ours
     found_matched: int
-    mask_iou: float | None  # the mean over the partners; None if there are no masks to compare
-    edge_error: float  # the largest among the partners, in pixels
+    mask_iou: float | None  # the mean over the matches; None if there are no masks to compare
+    edge_error: float  # the largest among the matches, in pixels
     score_error: float
     keypoints: float | None = None  # the share that lie within `KEYPOINT_ERROR`; None if there are none to compare
 
@@ -84,30 +84,30 @@ class Report:
             masks += f"; {self.keypoints:.1%} of keypoints within {KEYPOINT_ERROR} px (needs {rule.keypoint_share:.0%})"
         return (
             f"{verdict}: {self.expected_matched} of the reference's {self.expected} detections over {rule.min_score} "
-            f"have a partner, and {self.found_matched} of our {self.found} (needs {rule.share:.0%}){masks}; "
-            f"partners differ by up to {self.edge_error:.2g} px and {self.score_error:.2g} in score"
+            f"have a match, and {self.found_matched} of our {self.found} (needs {rule.share:.0%}){masks}; "
+            f"matches differ by up to {self.edge_error:.2g} px and {self.score_error:.2g} in score"
         )
 
     __repr__ = __str__
 
 
 def compare(ours: Any, reference: Any, precision: str = "fp32") -> Report:
-    """Compare one picture's detections, or two equally long lists of them, under the rule of `precision`.
+    """Compare one image's detections, or two equally long lists of them, under the rule of `precision`.
 
     Each is a `Detections`, an `Answers` or anything else with those attributes, or torchvision's dict.
-    A partner has the same class, and serves one detection only. A mask that only one side has counts as IoU 0.
+    A match has the same class, and serves one detection only. A mask that only one side has counts as IoU 0.
     """
     if precision not in RULES:
         raise InputError(f"There is no precision {precision!r}. {nearest_names(precision, RULES)}")
     ours, reference = _pictures(ours), _pictures(reference)
     if len(ours) != len(reference):
-        raise InputError(f"Cannot compare the results of {len(ours)} pictures with those of {len(reference)}.")
+        raise InputError(f"Cannot compare the results of {len(ours)} images with those of {len(reference)}.")
     rule, counts = RULES[precision], np.zeros(4, np.int64)
     mask_ious, edge_errors, score_errors = [], [0.0], [0.0]
     near: list[bool] = []
     for found, expected in zip(map(_answers, ours), map(_answers, reference), strict=True):
         cost = _costs(expected, found, rule)
-        # Written so that a score of NaN needs a partner too, and finds none.
+        # Written so that a score of NaN needs a match too, and finds none.
         rows, columns = (np.flatnonzero(~(side.confidence <= rule.min_score)).tolist() for side in (expected, found))
         forward, backward = _match(cost, rows), _match(cost.T, columns)
         counts += (len(rows), len(forward), len(columns), len(backward))
@@ -150,7 +150,7 @@ def _array(values: Any) -> np.ndarray:
 
 
 def _costs(first: Answers, second: Answers, rule: Rule) -> np.ndarray:
-    """How far apart each two detections are; infinite where they cannot be partners."""
+    """How far apart each two detections are; infinite where they cannot be matches."""
     edges = np.abs(first.xyxy[:, None] - second.xyxy).max(axis=2)
     scores = np.abs(first.confidence[:, None] - second.confidence)
     allowed = (first.class_id[:, None] == second.class_id) & (scores <= rule.score_error)

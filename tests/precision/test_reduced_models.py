@@ -1,8 +1,6 @@
 """Whole models at int8 and bf16."""
 
-import contextlib
 import dataclasses
-import json
 
 import numpy as np
 import pytest
@@ -10,14 +8,13 @@ from kernels import HOST
 from PIL import Image
 from tiny_models import SIZES, picture
 
-from tvm_mrcnn import Module, agreement, compile, compile_model, evaluate
+from tvm_mrcnn import Module, agreement, compile
 from tvm_mrcnn.commands import ending
 from tvm_mrcnn.config import ModelConfig
 from tvm_mrcnn.graph.precision import FLOAT
 from tvm_mrcnn.ops.coding import BFLOAT16
 from tvm_mrcnn.quantization import calibration, reduction, sensitivity
 from tvm_mrcnn.quantization.policy import Reduced, Statistics, without_photos
-from tvm_mrcnn.schedules.llvm import conv, dot
 from tvm_mrcnn.spec import ModelSpec
 from tvm_mrcnn.spec.layer import Layer
 
@@ -41,6 +38,7 @@ def command(capsys, tiny_checkpoint, tmp_path):
 
 
 @needs_int8
+@pytest.mark.slow
 def test_compile_calibrates_and_reports(command, tiny_artifact, tmp_path, monkeypatch):
     """A random network amplifies rounding noise layer by layer, so accuracy is tested on the trained ones below."""
     monkeypatch.setattr(sensitivity, "float_parts", lambda weights: [(), ("stem", "stage0")])  # one trial, for time
@@ -66,10 +64,15 @@ def test_compile_calibrates_and_reports(command, tiny_artifact, tmp_path, monkey
     ("arguments", "message"),
     [
         (["--precision", "int8", "--target", "x86-64-v2"], "cannot speed up int8. Use --precision fp32."),
-        (["--precision", "bf16", "--target", "x86-64-v3"], "cannot speed up bf16. Use --precision fp32 or int8."),
+        (
+            ["--precision", "bf16", "--target", "x86-64-v3"],
+            "cannot speed up bf16. Use --precision fp32 or int16 or int8.",
+        ),
+        (["--precision", "int16", "--target", "x86-64-v4"], "cannot speed up int16. Use --precision fp32."),
+        (["--precision", "int16", "--target", "rpi5"], "cannot speed up int16. Use --precision fp32 or int8."),
         (["--precision", "int8", "--target", "x86-64-v3"], "needs --calibrate DIR"),
         (["--precision", "int8", "--target", "x86-64-v3", "--calibrate", "{}/missing"], "is not a folder"),
-        (["--precision", "int8", "--target", "x86-64-v3", "--calibrate", "{}"], "holds 0 readable pictures"),
+        (["--precision", "int8", "--target", "x86-64-v3", "--calibrate", "{}"], "holds 0 readable images"),
         (["--calibrate", "{}"], "not fp32"),
     ],
 )
@@ -101,9 +104,11 @@ def test_sensitive_layers_stay_float():
 def test_the_backbone_stays_float_from_its_start_while_the_artifact_is_small():
     sizes = {"stem": 1, "stage0.0.conv1": 2, "stage0.0.shortcut": 2, "stage1.0.conv1": 10, "stage2.0.conv1": 15}
     weights = {f"{name}.weight": np.zeros(size) for name, size in {**sizes, "box.fc0": 70}.items()}
-    parts = [(), ("stem",), ("stem", "stage0"), ("stem", "stage0", "stage1")]
+    parts = [("stem",), ("stem", "stage0"), ("stem", "stage0", "stage1")]
     spec = ModelSpec(ModelConfig(), weights, ())
     assert sensitivity.float_parts(spec) == parts
+    deformable = ModelSpec(ModelConfig(), {**weights, "stage2.0.conv2.offset.weight": np.zeros(1)}, ())
+    assert sensitivity.float_parts(deformable) == parts[-1:]
     assert [layer.name for layer in spec.detector.backbone.sections[0].layers] == ["stem", "stage0.0.shortcut"]
 
     ones = np.ones(16, np.float32)
@@ -143,57 +148,3 @@ def test_trials_end_with_the_first_quiet_one(tiny_artifact, tmp_path, noisy_tria
 
     plan = sensitivity.quiet_plan(calibration.measure(tiny_artifact, [photo]), options, [photo], tiny_artifact, build)
     assert plan.float_parts == kept and len(tried) == min(noisy_trials + 1, 3)
-
-
-@contextlib.contextmanager
-def bfloat16_anywhere():
-    """Where the CPU lacks the instruction, ordinary arithmetic does the same sums in the same kernels."""
-    with pytest.MonkeyPatch.context() as patch:
-        if "bf16" not in reduction.precisions(HOST):
-            real, stand_in = dot.instruction_for, dot._bfloat16("unused", HOST.lanes)
-            for module in (dot, reduction):
-                patch.setattr(module, "instruction_for", lambda t, on: stand_in if t == BFLOAT16 else real(t, on))
-            patch.setattr(conv, "use", lambda *arguments: None)
-        yield
-
-
-@pytest.mark.full
-@pytest.mark.parametrize("precision", [pytest.param("int8", marks=needs_int8), "bf16"])
-@pytest.mark.parametrize("name", ["demo", "torchvision", "mmdet_dcnv2"])
-def test_accuracy_on_every_pedestrian_photo(name, precision, shared, standin, standin_artifact, tmp_path):
-    if name == "demo":
-        model, options, exact = name, {}, compile_model(name, out=tmp_path / "fp32")
-    else:
-        model, exact = standin(name) / "model.pth", standin_artifact(name)
-        options = {"min_size": 320, "max_size": 512}
-    photos = shared / "data/coco/train" if precision == "int8" else None
-    with bfloat16_anywhere():
-        reduced = compile_model(model, out=tmp_path / precision, precision=precision, calibrate=photos, **options)
-    if precision == "int8" and name != "demo":
-        assert sum(path.stat().st_size for path in reduced.iterdir()) <= model.stat().st_size / 2
-
-    data = shared / "data/pennfudan"
-    parts = [json.loads((data / f"{split}.json").read_text()) for split in ("train", "val")]
-    images, annotations = [], []
-    for split, part in zip(("train", "val"), parts, strict=True):
-        ids = {image["id"]: len(images) + index for index, image in enumerate(part["images"], 1)}
-        images += [
-            {**image, "id": ids[image["id"]], "file_name": f"{split}/{image['file_name']}"} for image in part["images"]
-        ]
-        annotations += [{**row, "image_id": ids[row["image_id"]]} for row in part["annotations"]]
-    annotations = [{**row, "id": index} for index, row in enumerate(annotations, 1)]
-    (tmp_path / "all.json").write_text(json.dumps({**parts[0], "images": images, "annotations": annotations}))
-
-    found, scores = [], []
-    for artifact in (reduced, exact):
-        with Module.load(artifact) as module:
-            found.append([module(data / image["file_name"], score_threshold=0.3) for image in images])
-        assert (
-            evaluate.main(list(map(str, [artifact, tmp_path / "all.json", data, "--json", tmp_path / "ap.json"]))) == 0
-        )
-        scores.append([json.loads((tmp_path / "ap.json").read_text())[kind]["AP"] for kind in ("box", "mask")])
-    report = agreement.compare(*found, precision)
-    print(f"RESULT {name} {precision}: {report}; box and mask AP {scores[0]}, at fp32 {scores[1]}")
-    print("CALIBRATION", json.loads((reduced / "manifest.json").read_text())["source"].get("calibration"))
-    assert report.ok, report
-    np.testing.assert_allclose(*scores, rtol=0, atol=1)

@@ -15,6 +15,7 @@ from tvm_mrcnn.benchmarks import kernels, ours, peers
 from tvm_mrcnn.benchmarks.peers import quantising
 from tvm_mrcnn.benchmarks.process import Remote, RemoteError
 from tvm_mrcnn.benchmarks.timing import summary
+from tvm_mrcnn.system import optional
 
 Progress = Callable[[str], None]
 Row = dict[str, Any]  # a runtime's entry in the results
@@ -104,7 +105,7 @@ def _start_peers(
             with _excusing(entrant):
                 peer = peers.PEERS[entrant.row["name"]]
                 if importlib.util.find_spec(peer.package) is None:
-                    raise RemoteError(f"{peer.package} is not installed. Install it with `pip install {peer.package}`.")
+                    raise RemoteError(f"{peer.package} is not installed. {optional.advice(peer.package)}")
                 model = source.call("onnx_file", picture) if peer.exported else source.call("state_file")
                 entrant.row["precision"] = precision = (
                     manifest.precision if manifest.precision in peer.precisions else "fp32"

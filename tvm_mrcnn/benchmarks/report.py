@@ -96,7 +96,7 @@ def _profile(profile: Results, most: int) -> list[str]:
 
 
 def _scaling(scaling: Results) -> list[str]:
-    header = ["artifact", "picture Mpx", "working Mpx", "found", "median ms", "ms/working Mpx"]
+    header = ["artifact", "image Mpx", "working Mpx", "found", "median ms", "ms/working Mpx"]
     pixels = [
         [
             row["artifact"],

@@ -1,4 +1,4 @@
-"""Times an artifact from a decoded picture to its masks, alone or beside other runtimes."""
+"""Times an artifact from a decoded image to its masks, alone or beside other runtimes."""
 
 import argparse
 import json
@@ -8,12 +8,13 @@ from pathlib import Path
 from tvm_mrcnn.artifact import LIBRARY, MANIFEST, WEIGHTS, Manifest
 from tvm_mrcnn.benchmarks import context, race, report, scaling
 from tvm_mrcnn.benchmarks.peers import PEERS
-from tvm_mrcnn.commands.batch.files import Destinations, replacing
-from tvm_mrcnn.commands.batch.progress import printable, say
+from tvm_mrcnn.commands.batch.files import Destinations
+from tvm_mrcnn.commands.batch.replacement import replacing
 from tvm_mrcnn.errors import InputError
 from tvm_mrcnn.runtime import read_picture
 from tvm_mrcnn.runtime.checks import check_artifact
 from tvm_mrcnn.system import host, optional
+from tvm_mrcnn.system.terminal import printable, say
 
 _SAMPLE = Path(__file__).parents[1] / "demo" / "sample.jpg"
 
@@ -40,7 +41,7 @@ def _parser() -> argparse.ArgumentParser:
     add("--weights", metavar="FILE", help="the checkpoint, if it is no longer where the manifest says")
     add("--avx2", action="store_true", help="hold the peers to AVX2 (default: if the artifact is built for no more)")
     add = parser.add_argument_group("changing sizes").add_argument
-    add("--scaling", action="store_true", help="measure how time and memory follow the picture's size")
+    add("--scaling", action="store_true", help="measure how time and memory follow the image's size")
     add("--sizes", type=_count, default=200, metavar="N", help="how many different sizes (default: 200)")
     add(
         "--beside", type=Path, action="append", default=[], metavar="ARTIFACT", help="the model at another working size"

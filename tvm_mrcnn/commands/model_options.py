@@ -13,6 +13,7 @@ from tvm_mrcnn.errors import InputError
 def add_model_options(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("--weights", metavar="FILE", help="a checkpoint, or demo, coco or coco-v2 (default: demo)")
+    add("--weights-key", metavar="NAME", help="which set of weights, in a checkpoint that holds several")
     add("--config", type=Path, metavar="FILE", help="the training framework's config file")
     add(
         "--target",
@@ -29,7 +30,7 @@ def add_model_options(parser: argparse.ArgumentParser) -> None:
     add("--min-size", type=int, metavar="N", help="the short side that pictures are resized to")
     add("--max-size", type=int, metavar="N", help="the most that the long side may then be")
     add("--set", action="append", default=[], metavar="KEY=VALUE", help="override a setting with a JSON value")
-    add("--class-names", type=Path, metavar="FILE", help="a text file with a name per line, or COCO annotations")
+    add("--class-names", type=Path, metavar="NAMES", help="a file of names, COCO annotations, or a list: cat,dog")
     add("--tuning-logs", type=Path, metavar="DIR", help="use this folder in place of the shipped logs and your own")
 
 
@@ -42,6 +43,6 @@ def parsed_settings(assignments: Sequence[str]) -> dict[str, Any]:
             raise InputError(f"--set takes KEY=VALUE, such as score_threshold=0.5, not {assignment!r}.")
         try:
             settings[key.strip()] = json.loads(text)
-        except ValueError:
+        except (ValueError, RecursionError):
             settings[key.strip()] = text
     return settings

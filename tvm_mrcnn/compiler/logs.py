@@ -41,7 +41,7 @@ class Measurement:
     default_seconds: float = 0.0  # per call
     ratio: float = 0.0  # its time over the default's; 0 if it failed
     pairs: int = 0
-    confirmed: bool = False  # it won a second, longer contest, which `ratio` and `pairs` are then from
+    confirmed: bool = False  # it won a second, longer comparison, which `ratio` and `pairs` are then from
     error: str = ""
     tvm: str = TVM_VERSION
 

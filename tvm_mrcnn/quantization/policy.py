@@ -107,7 +107,7 @@ class Uncalibrated(Reduced):
 
 
 class Int16(Reduced):
-    """Maps in float32, and products in 16-bit integers but in `float_parts` and where float32 is asked for."""
+    """Maps in float32, and products in 16-bit integers but for sampling offsets and predictors."""
 
     def storage(self, layer: Layer, activation: str, channels: int) -> Storage:
         return FLOAT
@@ -115,15 +115,19 @@ class Int16(Reduced):
     def convolution(
         self, layer: Layer, op: Conv, weights: Weights, source: Storage, added: Storage, result: Storage
     ) -> tuple[Conv, Weights]:
-        return replace(op, int16=layer.role not in IN_FLOAT32 and layer.section not in self.float_parts), weights
+        return replace(op, int16=layer.role not in IN_FLOAT32), weights
 
 
 def without_photos(precision: str, sections: Sequence[Section]) -> Reduced | None:
     """All that int16 and bf16 need, and what gives a model the kernels of int8. `sections` are the backbone's."""
-    # Noise moves a deformable layer's sampling positions, which makes more noise. So it may only start late.
-    last = max((i for i, section in enumerate(sections) if any(layer.offsets for layer in section.layers)), default=0)
-    early = tuple(section.name for section in sections[:last])
+    early = before_deformable(sections)
     return {"int16": Int16(), "bf16": Reduced(float_parts=early), "int8": Uncalibrated()}.get(precision)
+
+
+def before_deformable(sections: Sequence[Section]) -> tuple[str, ...]:
+    """Noise moves a deformable layer's sampling positions, which makes more noise. So it may only start late."""
+    last = max((i for i, section in enumerate(sections) if any(layer.offsets for layer in section.layers)), default=0)
+    return tuple(section.name for section in sections[:last])
 
 
 def _code_type(activation: str) -> str:

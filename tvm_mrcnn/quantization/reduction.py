@@ -59,7 +59,7 @@ class Reduction:
     def __init__(self, spec: ModelSpec, precision: str, folder: Path | None, notice: Callable[[str], None]) -> None:
         check_calibration(precision, folder)
         self._precision, self._notice, self._spec = precision, notice, spec
-        self._photos = None if folder is None else calibration.find_photos(folder, len(spec.config.pixel_mean), notice)
+        self._photos = None if folder is None else calibration.find_photos(folder, spec.config, notice)
         self._expected: list[Detections] = []
         self.plan = without_photos(precision, spec.detector.backbone.sections)  # at int8, `calibrate` replaces it
 
@@ -73,7 +73,7 @@ class Reduction:
             yardstick = Path(scratch, "fp32")
             build(targets.resolve("llvm"), "fp32", yardstick, None)
             if self._precision == "int8":
-                progress(f"Calibrating on {len(self._photos.calibration)} pictures")
+                progress(f"Calibrating on {len(self._photos.calibration)} images")
                 self.plan = self._int8_plan(self._photos.calibration, yardstick, build, progress)
             self._expected = self._detect(yardstick)
 
@@ -96,10 +96,10 @@ class Reduction:
     def with_agreement(
         self, manifest: Manifest, folder: Path, build: Build, progress: Callable[[str], None]
     ) -> Manifest:
-        """`manifest`, with what the artifact in `folder` loses against fp32 on the pictures that were set aside."""
+        """`manifest`, with what the artifact in `folder` loses against fp32 on the images that were set aside."""
         if self._photos is None or self.plan is None:
             return manifest
-        progress(f"Comparing with fp32 on the {len(self._photos.held_out)} pictures set aside")
+        progress(f"Comparing with fp32 on the {len(self._photos.held_out)} images set aside")
         summary: dict[str, Any] = {
             "folder": str(self._photos.folder.resolve()),
             "pictures": len(self._photos.calibration),
@@ -113,7 +113,7 @@ class Reduction:
             report = agreement.compare(found, self._expected, self._precision)
             summary["agreement"] = str(report)
             if not report.expected:
-                self._notice("At fp32 the model is sure of nothing in the pictures set aside, so they show no loss.")
+                self._notice("At fp32 the model is sure of nothing in the images set aside, so they show no loss.")
             elif not report.ok:
                 self._notice(f"The agreement with fp32 is poor: {report}. Check it with `evaluate`, or keep to fp32.")
         manifest = dataclasses.replace(manifest, source={**manifest.source, "calibration": summary})

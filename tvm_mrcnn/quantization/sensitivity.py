@@ -10,16 +10,16 @@ from pathlib import Path
 
 import numpy as np
 
-from tvm_mrcnn.quantization.calibration import observe_layers
-from tvm_mrcnn.quantization.policy import Reduced, Statistics, decibels
+from tvm_mrcnn.quantization.calibration import observe_layers, spread
+from tvm_mrcnn.quantization.policy import Reduced, Statistics, before_deformable, decibels
 from tvm_mrcnn.spec import ModelSpec
 from tvm_mrcnn.spec.layer import Layer, Role
 
-# Of the pyramid's signal over its noise. At 23 dB about 90% of detections keep a partner, which is the least allowed.
+# Of the pyramid's signal over its noise. At 23 dB about 90% of detections keep a match, which is the least allowed.
 _LEAST_DECIBELS = 24
 # Of the weights, at most. With the layers that read a float32 map, the artifact stays under half a checkpoint's size.
 _FLOAT_SHARE = 0.22
-_PICTURES, _ROWS = 10, 2048  # that are compared, and of each level
+_FEWEST, _MOST, _ROWS = 3, 10, 2048  # images that are compared, and rows of each level
 
 Pyramids = list[list[np.ndarray]]  # by picture and level
 
@@ -35,9 +35,9 @@ def quiet_plan(
 
     `options` are the `float_parts` to try.
     """
-    pictures = pictures[:: -(-len(pictures) // _PICTURES)]
-    expected = _pyramids(yardstick, pictures, None)
+    pictures = spread(pictures, min(max(len(pictures) // 4, _FEWEST), _MOST))
     *trials, last = (Reduced(statistics, parts) for parts in options)
+    expected = _pyramids(yardstick, pictures, None) if trials else []
     for plan in trials:
         found = _pyramids(build(plan), pictures, plan)
         if np.median([_clarity(*pair) for pair in zip(found, expected, strict=True)]) >= _LEAST_DECIBELS:
@@ -46,7 +46,7 @@ def quiet_plan(
 
 
 def float_parts(spec: ModelSpec) -> list[tuple[str, ...]]:
-    """Ever longer beginnings of the backbone, from none of it."""
+    """Ever longer beginnings of the backbone, from the stem or from all that feeds its last deformable section."""
     sections, most = spec.detector.backbone.sections, _FLOAT_SHARE * sum(array.size for array in spec.weights.values())
 
     def size(layer: Layer | None) -> int:
@@ -54,7 +54,8 @@ def float_parts(spec: ModelSpec) -> list[tuple[str, ...]]:
         return sum(map(np.size, own)) + (size(layer.offsets) if layer else 0)
 
     totals = itertools.accumulate((sum(map(size, section.layers)) for section in sections), initial=0)
-    return [tuple(section.name for section in sections[:n]) for n, total in enumerate(totals) if total <= most]
+    options = [tuple(section.name for section in sections[:n]) for n, total in enumerate(totals) if total <= most]
+    return options[max(len(before_deformable(sections)), 1) :] or options[-1:]
 
 
 def _pyramids(artifact: Path, pictures: Sequence[Path], plan: Reduced | None) -> Pyramids:

@@ -106,5 +106,5 @@ def save_plot(points: list[float], path: Path) -> None:
     figure = plotter().Figure(figsize=(6, 3.5), layout="constrained")
     axes = figure.subplots()
     axes.step(range(len(points)), points, where="post")
-    axes.set(xlabel="trials", ylabel="ms per picture in the tuned operators")
+    axes.set(xlabel="trials", ylabel="ms per image in the tuned operators")
     figure.savefig(path)

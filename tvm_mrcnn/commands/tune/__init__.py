@@ -1,6 +1,7 @@
 """Search for faster kernels on this machine or on others, and log them for `compile`."""
 
 import argparse
+import importlib.util
 import math
 import signal
 import time
@@ -8,6 +9,8 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from tvm_mrcnn.commands.model_options import add_model_options
+from tvm_mrcnn.errors import Error
+from tvm_mrcnn.system import optional
 from tvm_mrcnn.system.torchless import import_without_torch
 from tvm_mrcnn.tuning import addresses
 
@@ -27,6 +30,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         parser.error("--rpc and --rpc-key go together")
     if args.rpc and (args.export or args.results):
         parser.error("--rpc measures at once, and --export and --import later: choose one way")
+    if args.search == "xgboost" and not importlib.util.find_spec("xgboost"):  # TVM would miss it only after a round
+        raise Error(f"The search needs xgboost. {optional.advice('xgboost')} Or use --search random.")
     import_without_torch("tvm")
     from tvm_mrcnn.commands.tune import session
 

@@ -108,7 +108,9 @@ def _tasks(args: argparse.Namespace, target: targets.Target) -> list[Task]:
         return [operator_task(args.op, args.shape, settings, target, args.precision)]
     _say(f"Reading {args.weights}" if args.weights else "No --weights given: reading the bundled demo model")
     weights = args.weights or "demo"
-    spec = build.load_spec(weights, args.config, args.min_size, args.max_size, settings, args.class_names)
+    spec = build.load_spec(
+        weights, args.config, args.min_size, args.max_size, settings, args.class_names, weights_key=args.weights_key
+    )
     for doubt in build.doubts(spec):
         _say(f"warning: {doubt}")
     tasks = model_tasks(spec, target, args.precision)
