@@ -71,11 +71,21 @@ def _bytes(name: str, operand: str, lanes: int) -> Instruction:
 
 
 def _fused_pairs(lanes: int) -> Instruction:
-    def emit(totals: Expr, words: Expr, weights: Expr) -> Expr:
-        name, pairs = f"llvm.x86.avx512.vpdpwssd.{32 * lanes}", tirx.reinterpret(f"int16x{2 * lanes}", words)
-        return tirx.call_llvm_pure_intrin(f"int32x{lanes}", name, totals, pairs, weights)
+    """In assembly: given the intrinsic, LLVM splits most of them into a multiply and an add, at half the rate."""
+    words, (prefix, register) = f"<{lanes} x i32>", ("", "v") if lanes == 16 else ("{vex} ", "x")
+    source = f"""
+        define linkonce_odr {words} @dot_int16({words} %totals, {words} %x, {words} %w) alwaysinline {{
+          %sum = call {words} asm "{prefix}vpdpwssd $3, $2, $0", "={register},0,{register},{register}"
+            ({words} %totals, {words} %x, {words} %w) memory(none)
+          ret {words} %sum
+        }}"""
 
-    return Instruction(INT16, 2, emit)
+    def emit(totals: Expr, x: Expr, weights: Expr) -> Expr:
+        return tirx.call_pure_extern(
+            f"int32x{lanes}", "dot_int16", totals, x, tirx.reinterpret(f"int32x{lanes}", weights)
+        )
+
+    return Instruction(INT16, 2, emit, source)
 
 
 def _add_pairs(totals: Expr, words: Expr, weights: Expr) -> Expr:

@@ -74,7 +74,7 @@ def convolved(op, machine, inputs, weight, bias, size, folder, knobs=None):
     assert mnemonic is None or re.search(mnemonic, built.inspect_source("asm"))
     arguments = [*inputs, *kernel.pack(weight, bias), 1, *size]
     output = ((int(np.prod(op.window.output_size(*size))), op.stored_outputs), op.output_dtype)
-    if needs == "avx_vnni" and "avx512_vnni" in HOST.cpu_features:
+    if needs == "avx_vnni" and not op.int16 and "avx512_vnni" in HOST.cpu_features:
         needs = "avx512_vnni"  # the same instruction on the same 256 bits, in its other encoding
     if needs in HOST.cpu_features:
         return run(compile_kernel(kernel.func, HOST), arguments, [output])[0]
