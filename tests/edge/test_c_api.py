@@ -10,6 +10,7 @@ import tarfile
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+import family_models
 import numpy as np
 import pytest
 import tiny_models
@@ -17,7 +18,9 @@ from c_api import Api, rows
 from PIL import Image
 from toy_artifact import write_toy
 
-from tvm_mrcnn import Module, artifact, compile_model
+from tvm_mrcnn import Module, artifact, checkpoints, compile_model
+from tvm_mrcnn.runtime.engine import Engine
+from tvm_mrcnn.runtime.record import Record
 from tvm_mrcnn.system import host
 
 pytestmark = pytest.mark.shared
@@ -122,11 +125,16 @@ def test_pixel_types_and_class_ids(api, model, tiny_artifact):
 
 
 @pytest.mark.parametrize("pixel_type", ["uint16", pytest.param("float32", marks=pytest.mark.full)])
-def test_deep_pixels_give_the_results_of_python(api, tiny_checkpoint, tmp_path, pixel_type):
-    settings = {"pixel_type": pixel_type, "pixel_range": 2040}
-    out = compile_model(tiny_checkpoint, out=tmp_path / "model", settings=settings, **tiny_models.SIZES)
+def test_deep_pixels_and_keypoints_give_the_results_of_python(api, tmp_path, pixel_type):
+    settings = tiny_models.SIZES | family_models.LIMITS | {"pixel_type": pixel_type, "pixel_range": 2040}
+    spec = checkpoints.from_state(family_models.keypoint_model().state_dict(), settings)
+    out = compile_model(spec, out=tmp_path / "model")
     model, deep = api.load(bytes(out), 1, 0), (PICTURE.astype(pixel_type) * 8 + 3)[:, 5:]
-    assert api.batch(model, [deep]) == [rows(Module.load(out)(deep))] != [[]]
+    found, record = Module.load(out)(deep), Record.read(out)
+    assert api.batch(model, [deep]) == [rows(found)] and found.keypoints.size
+    assert record.picture.dtype == pixel_type and record.picture.max() > 1000 and record.compare(Engine(out)).ok
+    record.results["keypoints"] += 1
+    assert not record.compare(Engine(out)).ok
     assert api.call(model, PICTURE) is None and f"takes {pixel_type} values" in api.last_error().decode()
     api.free(model)
 

@@ -162,8 +162,8 @@ class Module:
     def __reduce__(self) -> tuple[Any, ...]:
         # A default thread count is worked out again, since the other process may have other CPUs.
         threads = self.threads if self._engine.threads_given else None
-        options = {"threads": threads, "device": self._engine.device, "max_pixels": self._reading.max_pixels}
-        return functools.partial(type(self).load, **options), (str(self.path),)
+        device, most = self._engine.device, self._reading.max_pixels
+        return functools.partial(type(self).load, threads=threads, device=device, max_pixels=most), (str(self.path),)
 
     def __repr__(self) -> str:
         manifest = self._engine.manifest
@@ -224,7 +224,7 @@ class Module:
 
     def _nothing(self, call: _Call) -> Detections:
         manifest = self._engine.manifest
-        results = {
+        results: dict[str, np.ndarray] = {
             "boxes": np.empty((0, 4), np.float32),
             "scores": np.empty(0, np.float32),
             "class_ids": np.empty(0, np.int64),
