@@ -129,16 +129,22 @@ def accuracy(args: argparse.Namespace, scenes: list[Scene]) -> None:
 
 
 def growth(args: argparse.Namespace, scenes: list[Scene]) -> None:
-    module, pixels, times = Module.load(args.artifact, args.threads), mosaic(scenes, 0).pixels, []
-    module(pixels[: args.tile, : args.tile], scale=1)
+    """The small image is run between the large one's tiles, so that a machine's drift affects both alike."""
+    module, pixels = Module.load(args.artifact, args.threads), mosaic(scenes, 0).pixels
+    side, small_times = round(args.side * math.sqrt(10)), []
+    large = np.pad(pixels, [*((0, max(side - have, 0)) for have in pixels.shape[:2]), (0, 0)], "wrap")[:side, :side]
     run = functools.partial(module, score_threshold=SCORE, tile=args.tile, overlap=args.overlap)
-    for area in (1, 10):
-        side = round(args.side * math.sqrt(area))
-        image = np.pad(pixels, [*((0, max(side - have, 0)) for have in pixels.shape[:2]), (0, 0)], "wrap")[:side, :side]
-        found, seconds = timed(args, run, image)
-        print(f"{side}x{side}: {len(found)} objects, {seconds:.2f} s")
-        times.append(seconds)
-    print(f"ten times the area takes {times[1] / times[0]:.1f} times as long")
+    run(large[: args.tile, : args.tile])
+
+    def between(done: int, total: int) -> None:
+        if done in {total * eighths // 8 for eighths in (1, 3, 5, 7)}:
+            small_times.append(timed(args, run, large[: args.side, : args.side])[1])
+
+    _, seconds = timed(args, functools.partial(run, progress=between), large)
+    small, seconds = np.mean(small_times), seconds - sum(small_times)
+    print(
+        f"side {args.side}: {small:.2f} s; side {side}: {seconds:.2f} s, which is {seconds / small:.1f} times as long"
+    )
 
 
 def memory(args: argparse.Namespace, scenes: list[Scene]) -> None:
