@@ -30,6 +30,7 @@ _FPN = [f"fpn.lateral{stage}" for stage in range(4)]
 _STAGES = [f"stage{stage}.0.conv1" for stage in range(4)]
 # The few layers that readers look at before they claim any, for each outline of a model. The first is the usual one.
 _OUTLINES = [[*_STAGES, *_FPN], _STAGES, _STAGES[:3]]
+_OUTLINES += [[*(f"{name}{stage}.0.fc1" for stage in range(4)), *_FPN] for name in ("swin", "convnext")]
 
 
 class _Claimed(Layers):

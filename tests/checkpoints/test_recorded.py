@@ -17,8 +17,8 @@ pytestmark = [
 
 NAMES = ["torchvision", "torchvision_v2", "maskrcnn_benchmark", "mmdet", "mmdet_dcnv2", "mmdet_mdpool", "detectron2"]
 ZOO = [
-    *(f"mmdet_{name}" for name in ("cascade", "htc", "ms_rcnn", "gn_ws", "v1d", "faster")),
-    *(f"detectron2_{name}" for name in ("cascade", "pointrend", "keypoint", "gn", "c4", "dc5")),
+    *(f"mmdet_{name}" for name in ("cascade", "htc", "ms_rcnn", "gn_ws", "v1d", "faster", "swin", "convnext")),
+    *(f"detectron2_{name}" for name in ("cascade", "pointrend", "keypoint", "gn", "c4", "dc5", "vitdet")),
 ]
 
 
@@ -30,6 +30,7 @@ def recorded(detections):
 
 def test_no_recording_is_left_out(shared):
     assert {path.stem for path in (shared / "checkpoints/expected").glob("*.json")} == set(NAMES)
+    assert {path.stem for path in (shared / "checkpoints/expected_zoo").glob("*.json")} == set(ZOO)
 
 
 @pytest.mark.parametrize("name", NAMES + ZOO)

@@ -4,7 +4,6 @@ import family_models
 import numpy as np
 import pytest
 import torch
-from PIL import Image
 from tiny_models import SIZES, as_tensor, picture
 
 from tvm_mrcnn import Module, agreement, checkpoints, compile_model, verify
@@ -47,18 +46,25 @@ def test_a_cascade_with_a_box_per_class_from_our_own_format(tmp_path):
 
 
 @pytest.mark.full
-@pytest.mark.parametrize("precision", ["int16", "int8"])
 @pytest.mark.parametrize("spec", [family_models.hybrid_spec, family_models.point_rend_spec])
-def test_reduced_precisions_stay_near_fp32(spec, precision, tmp_path):
-    """Random weights meet no rule at int8, but a wrong number format would leave next to nothing."""
-    for seed in range(10):
-        Image.fromarray(picture(96, 128, seed)).save(tmp_path / f"{seed}.png")
-    spec, calibrate = spec(), tmp_path if precision == "int8" else None
-    wanted = Module.load(compile_model(spec, out=tmp_path / "fp32"))(PICTURES)
-    module = Module.load(compile_model(spec, out=tmp_path / "out", precision=precision, calibrate=calibrate))
-    report = agreement.compare(module(PICTURES), wanted, precision)
-    print(report)
-    assert report.expected >= 10, report
-    assert report.ok if precision == "int16" else report.expected_matched > report.expected / 2, report
+def test_int16_and_calls_without_masks(spec, tmp_path):
+    wanted = Module.load(compile_model(spec := spec(), out=tmp_path / "fp32"))(PICTURES)
+    module = Module.load(compile_model(spec, out=tmp_path / "out", precision="int16"))
+    report = agreement.compare(found := module(PICTURES), wanted, "int16")
+    assert report.ok and report.expected >= 10, report
     without = module(PICTURES[0], masks=False)
-    assert without.box_masks is None and np.array_equal(without.confidence, module(PICTURES[0]).confidence)
+    assert without.box_masks is None and np.array_equal(without.confidence, found[0].confidence)
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("name", ["mmdet_htc", "detectron2_pointrend"])
+def test_int8_on_trained_weights(name, shared, standin, standin_artifact, tmp_path):
+    weights, config = (next(standin(name).glob(pattern)) for pattern in ("model.*", "config.*"))
+    photos = sorted(shared.glob("data/pennfudan/*/*"))
+    (tmp_path / "photos").mkdir()
+    for photo in photos[:100:5]:
+        (tmp_path / "photos" / photo.name).symlink_to(photo)
+    out = compile_model(weights, config=config, out=tmp_path / "out", precision="int8", calibrate=tmp_path / "photos")
+    report = agreement.compare(*(Module.load(each)(photos[-30:]) for each in (out, standin_artifact(name))), "int8")
+    print(report)
+    assert report.ok and report.expected >= 20, report

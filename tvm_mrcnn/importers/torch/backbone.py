@@ -44,7 +44,7 @@ def under_heads(module: Any, load: Callable[[Backbone], ModelSpec]) -> ModelSpec
     width, widths = spec.detector.rpn.width, [level.shape[1] for level in levels]
     if set(widths) != {width}:
         raise CheckpointError(f"The backbone's maps have {widths} channels, and the RPN reads {width}. Add the neck.")
-    network = reader.read(detector._export_backbone(module, spec.config)[0])
+    network = reader.read(detector.export_backbone(module, spec.config)[0])
     return dataclasses.replace(spec, imported_backbone=ImportedBackbone(network, {}, width, strides))
 
 

@@ -67,7 +67,7 @@ def load(model: Any, overrides: Mapping[str, Any], class_names: ClassNames) -> M
     _refuse(parts)
 
     config = ModelConfig().replace({**parts.settings, **overrides})
-    program, size = _export_backbone(model.backbone, config)
+    program, size = export_backbone(model.backbone, config)
     backbone = torch_reader.read(program)
     spec = program.call_spec.out_spec
     names = list(spec.context) if isinstance(spec.context, list) else ["0"]
@@ -251,7 +251,7 @@ def _hint(side: Any) -> int:
     return side if isinstance(side, int) else int(side.node.hint)
 
 
-def _export_backbone(backbone: nn.Module, config: ModelConfig) -> tuple[ExportedProgram, int]:
+def export_backbone(backbone: nn.Module, config: ModelConfig) -> tuple[ExportedProgram, int]:
     """The program, and the height at which it was traced."""
     step = config.size_divisor
     height = round_up(max(min(config.min_size, config.max_size), _LEAST_SIDE), step)
