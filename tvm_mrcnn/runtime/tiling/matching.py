@@ -133,7 +133,7 @@ def _compared(first: Piece, second: Piece, region: Region, flat: int | None) -> 
     )
     one, other = (_pixels(piece, rows, columns) for piece in (first, second))
     if flat is not None:
-        one, other = one.any(axis=flat, keepdims=True), other.any(axis=flat, keepdims=True)
+        one, other = np.asarray(one.any(axis=flat)), np.asarray(other.any(axis=flat))
     areas, both = (np.count_nonzero(one), np.count_nonzero(other)), np.count_nonzero(one & other)
     return (both / (sum(areas) - both), both / min(areas)) if both else (0, 0)
 
