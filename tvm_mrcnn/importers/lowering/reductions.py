@@ -130,10 +130,9 @@ def gemm(
     transA: int = 0,
     transB: int = 0,
 ) -> Value:
-    if (len(a.shape), len(b.shape)) != (2, 2):
-        raise Unfit("only matrices are supported")
-
     def turned(x: Operand) -> Operand:
+        if len(x.shape) != 2:
+            raise Unfit("transA and transB are supported only for matrices")
         return x.T if isinstance(x, np.ndarray) else indexing.transpose(low, x)
 
     def scaled(x: Any, factor: float) -> Any:
