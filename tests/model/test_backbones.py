@@ -15,7 +15,9 @@ from torchvision.ops import Conv2dNormActivation
 
 from tvm_mrcnn import Module, agreement, compile_model
 from tvm_mrcnn.errors import CheckpointError, InputError
+from tvm_mrcnn.model.backbones import vit
 
+pytestmark = pytest.mark.filterwarnings("ignore:An image reached the limit")
 WIDTH = 32
 
 
@@ -50,7 +52,9 @@ BUILT_IN = {
 }
 
 
-@pytest.mark.parametrize("name", ["swin", pytest.param("convnext", marks=pytest.mark.full)])
+@pytest.mark.parametrize(
+    "name", [pytest.param("swin", marks=pytest.mark.slow), pytest.param("convnext", marks=pytest.mark.full)]
+)
 def test_the_original_releases_at_odd_widths(name, tmp_path):
     torch.manual_seed(0)
     model = small_detector(BUILT_IN[name]())
@@ -106,7 +110,7 @@ def test_a_regnet_under_mmdetection_heads(tmp_path):
     assert_same_detections(compile_model(weights, backbone=model.backbone, **options), model)
 
 
-@pytest.mark.shared
+@pytest.mark.slow
 def test_an_own_neck_under_torchvision_heads_alone(tmp_path):
     torch.manual_seed(0)
     model = small_detector(Named(PathAggregation()))
@@ -129,3 +133,11 @@ def test_an_own_neck_under_torchvision_heads_alone(tmp_path):
 def test_a_module_that_is_no_backbone(backbone, message, tiny_checkpoint, tmp_path):
     with pytest.raises((CheckpointError, InputError), match=message):
         compile_model(tiny_checkpoint, out=tmp_path / "artifact", backbone=backbone)
+
+
+@pytest.mark.parametrize(("old", "new"), [(14, 64), (27, 27), (127, 9), (1, 4)])
+def test_position_tables_are_resized_as_in_pytorch(old, new):
+    table = torch.randn(old, 3, dtype=torch.float64)
+    for kernel, mode in ((vit._linear, "bilinear"), (vit._cubic, "bicubic")):
+        expected = nn.functional.interpolate(table[None, None], (new, 3), mode=mode)[0, 0]
+        torch.testing.assert_close(torch.from_numpy(vit._resized(table.numpy(), new, kernel)), expected)
