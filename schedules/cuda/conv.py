@@ -28,6 +28,7 @@ from tvm_mrcnn.targets import Target
 _ENOUGH_BLOCKS = 192  # to give each multiprocessor of a large GPU one, and many of them a second
 ENOUGH_PIPELINES = 100  # a pipelined block needs no second one to hide its loads
 _LEAST_RUN = 512  # terms; a shorter sum is not worth sharing out
+_LONG_RUN = 4096  # terms, beside whose operands a tile's sums are little to move
 
 
 @dataclass(frozen=True)
@@ -56,25 +57,33 @@ class ConvKnobs(Tile):
 
     @classmethod
     def _pipelined(cls, op: Conv, pixels: int, panel: int, target: Target) -> "ConvKnobs":
-        """Where tiles are too few, they shrink, and their warps share out the sum; after that, blocks do."""
+        """Where tiles are too few, blocks share a long sum. Otherwise tiles shrink, and their warps share it."""
+        rows, length = 128, sum_length(op, panel)
 
         def blocks() -> int:
             return max(ceil_div(pixels, rows), 1) * (op.stored_outputs // panel)
+
+        def splits(least_run: int) -> int:
+            most = min(length // least_run, 8)
+            return 1 << max(most.bit_length() - 1, 0)
 
         if op.deformation:  # each panel samples anew, and a thread has registers for one sample
             rows, panel = 64, math.gcd(op.stored_outputs, 256) if op.groups == 1 else panel
             rows = 64 if blocks() >= ENOUGH_PIPELINES else 32
             knobs = cls.for_warps(rows, panel, rows // 8)
         else:
-            rows = 128
-            while blocks() < ENOUGH_PIPELINES and rows * panel > 64 * 64 >> 2 * (panel < 64) and rows > 32:
+            smallest = (64, 64) if panel >= 64 else (32, panel)
+            while blocks() * splits(_LONG_RUN) < ENOUGH_PIPELINES and (rows, panel) != smallest:
                 rows, panel = (rows, 64) if panel > rows else (rows // 2, panel)
             knobs, sliced = cls.for_warps(rows, panel, 4), cls.for_warps(rows, panel, 4, slices=2)
             fits = PipelinedProduct.operand_bytes(sliced) <= most_dynamic_bytes(target.gpu_architectures)
-            if rows < 128 and sliced.part_columns >= 2 * SIDE and sum_length(op, panel) >= _LEAST_RUN and fits:
+            if rows < 128 and sliced.part_columns >= 2 * SIDE and length >= _LEAST_RUN and fits:
                 knobs = sliced
-        splits = min(ENOUGH_PIPELINES // blocks(), sum_length(op, panel) // _LEAST_RUN, 8)
-        return dataclasses.replace(knobs, splits=1 << max(splits.bit_length() - 1, 0))
+        shared = 1  # a second launch is worth it for a long sum, or where half of the GPU would idle
+        for run, wanted in ((_LONG_RUN, ENOUGH_PIPELINES), (_LEAST_RUN, ENOUGH_PIPELINES // 2)):
+            while shared < splits(run) and blocks() * shared < wanted:
+                shared *= 2
+        return dataclasses.replace(knobs, splits=shared)
 
     @classmethod
     def for_warps(cls, rows: int, panel: int, warps: int, slices: int = 1) -> "ConvKnobs":
