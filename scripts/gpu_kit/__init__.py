@@ -1,1 +1,1 @@
-"""The two halves of gpu_check.py, and what they share."""
+"""The parts of gpu_check.py: building the kit, running it, and its jobs."""

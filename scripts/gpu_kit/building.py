@@ -1,12 +1,13 @@
-"""Building the kit: artifacts without their weights, three operators' kernels, and TVM's runtime."""
+"""Building the kit: artifacts without their weights, three operators' kernels, a tuning round and TVM's runtime."""
 
 import dataclasses
 import json
+import lzma
 import shutil
 import subprocess
 import sys
 import tempfile
-import zipfile
+from collections.abc import Iterable
 from importlib import metadata
 from pathlib import Path
 from typing import Any
@@ -14,9 +15,9 @@ from typing import Any
 import numpy as np
 import tvm
 
-from gpu_kit import models
+from gpu_kit import bench, models
 from tvm_mrcnn import artifact, checkpoints, schedules, targets
-from tvm_mrcnn.compiler import export
+from tvm_mrcnn.compiler import export, logs
 from tvm_mrcnn.compiler.build import build_artifact
 from tvm_mrcnn.compiler.dispatch import Dispatcher
 from tvm_mrcnn.errors import Error, InputError
@@ -27,38 +28,79 @@ from tvm_mrcnn.ops.roi_pool import RoiPool
 from tvm_mrcnn.ops.window import Window
 from tvm_mrcnn.runtime import libraries
 from tvm_mrcnn.spec import ModelSpec
+from tvm_mrcnn.tuning import rounds
+from tvm_mrcnn.tuning.history import History
+from tvm_mrcnn.tuning.run import Budget
+from tvm_mrcnn.tuning.tasks import model_tasks
 
 _SMALL = {
     "demo": {"min_size": 96, "max_size": 128, "rpn_post_nms_top_n": 20, "max_detections": 2},
-    "r50": {"min_size": 32, "max_size": 48, "rpn_post_nms_top_n": 8, "max_detections": 1},
+    "r50": {"min_size": 32, "max_size": 48, "rpn_post_nms_top_n": 8, "max_detections": 2},
 }
+_MOST_MEBIBYTES = 60  # of what travels to the GPU
 _DIGIT_BITS = 10  # float16 holds whole numbers of so many bits exactly
 
 
-def build(kit: Path, target_name: str, python: str, small: bool) -> None:
-    target, settings = targets.resolve(target_name), _SMALL if small else {"demo": {}, "r50": {}}
+def build(kit: Path, target_name: str, cpu_name: str, python: str, trials: int, small: bool) -> None:
+    target, cpu = targets.resolve(target_name), targets.resolve(cpu_name)
+    settings: dict[str, dict[str, int]] = _SMALL if small else {"demo": {}, "r50": {}}
     scales: dict[str, float] = {}
     if target.device != "cuda":
         raise InputError(f"The kit is for a GPU, and {target_name} is none. Give a target such as cuda:sm_90.")
+    if cpu.device != "cpu":
+        raise InputError(f"{cpu_name} is no CPU. Give --cpu-target one such as x86-64-v3.")
     if kit.exists():
         raise InputError(f"{kit} exists. Remove it, or name a new folder.")
     kit.mkdir(parents=True)
     _copy_runtime(kit, python)
     specs = {
         "demo": checkpoints.load("demo", overrides=settings["demo"]),
-        "r50": models.r50(settings["r50"], scales)[1],
+        "r50": models.r50(settings["r50"], scales, small)[1],
     }
     for name, spec in specs.items():
         for precision in models.PRECISIONS:
-            print(f"Building {name} at {precision}", flush=True)
+            _say(f"Building {name} at {precision}")
             folder = kit / f"{name}-{precision}"
             manifest = build_artifact(spec, target, precision, folder)
             models.write_recipe(folder, _sources(spec, Dispatcher(target, precision)))
             models.write_weights(folder, spec, manifest, folder / artifact.WEIGHTS)  # which checks the recipe
             (folder / artifact.WEIGHTS).unlink()
-    content = {"settings": settings, "scales": scales, "operators": _operators(kit, target, small)}
-    (kit / "kit.json").write_text(json.dumps(content, indent=1))
-    print(f"Built {kit}: {sum(path.stat().st_size for path in kit.rglob('*') if path.is_file()) / 2**20:.1f} MiB")
+    _say(f"Building r50 for {cpu_name}")
+    _for_cpu(kit / bench.CPU_ARTIFACT, models.r50(settings["r50"], {}, small, periodic=True)[1], cpu)
+    if trials:
+        history = History(model_tasks(specs["r50"], target, "fp16"), target, [], _say)
+        rounds.export_round(kit / bench.ROUND, target, history, Budget(trials=trials), "xgboost", 0, _say)
+    content = {"small": small, "settings": settings, "scales": scales, "operators": _operators(kit, target, small)}
+    (kit / bench.CONTENT).write_text(json.dumps(content, indent=1))
+    own, repository = _mebibytes(kit.rglob("*")), _mebibytes(_repository_files())
+    if own + repository > _MOST_MEBIBYTES:
+        raise Error(
+            f"{kit} has {own:.1f} MiB and the repository {repository:.1f}, over {_MOST_MEBIBYTES} together. "
+            "Build it for one architecture, or with fewer --trials."
+        )
+    _say(f"Built {kit}: {own:.1f} MiB, beside the repository's {repository:.1f}")
+
+
+def _say(text: str) -> None:
+    print(text, flush=True)
+
+
+def _mebibytes(paths: Iterable[Path]) -> float:
+    return sum(path.stat().st_size for path in paths if path.is_file()) / 2**20
+
+
+def _repository_files() -> list[Path]:
+    root = Path(__file__).resolve().parents[2]
+    names = subprocess.run(["git", "ls-files", "-z"], cwd=root, check=True, capture_output=True, text=True).stdout
+    return [root / name for name in names.split("\0")]
+
+
+def _for_cpu(folder: Path, spec: ModelSpec, target: targets.Target) -> None:
+    """Winograd's weights are sums of the plain ones, which no recipe gives. So these travel, compressed."""
+    build_artifact(spec, target, "fp32", folder, records=logs.load(target, None, _say))
+    with (folder / artifact.WEIGHTS).open("rb") as plain, lzma.open(folder / bench.PACKED, "wb", preset=2) as packed:
+        shutil.copyfileobj(plain, packed)
+    (folder / artifact.WEIGHTS).unlink()
 
 
 def _sources(spec: ModelSpec, kernels: Dispatcher) -> list[np.ndarray]:
@@ -108,5 +150,4 @@ def _copy_runtime(kit: Path, python: str) -> None:
         )
         if done.returncode:
             raise Error(f"pip cannot download {wanted} for Python {python}: {done.stderr.strip()[-300:]}")
-        with zipfile.ZipFile(next(Path(folder).glob("*.whl"))) as wheel:
-            wheel.extractall(kit / "site")
+        shutil.copy(next(Path(folder).glob("*.whl")), kit)
