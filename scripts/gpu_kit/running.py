@@ -3,6 +3,7 @@
 import argparse
 import fnmatch
 import importlib
+import importlib.util
 import json
 import os
 import shutil
@@ -103,7 +104,8 @@ def _tuning(args: argparse.Namespace, seconds: float, log: Path) -> Row:
     if not (script := args.kit / ROUND / "measure.py").is_file():
         return {"name": "tuning", "text": "not run: the kit has no candidates"}
     command = [*PYTHON, str(script), "--minutes", str(0.8 * seconds / 60), "--out", str(args.out)]
-    paths = [os.environ.get("PYTHONPATH", ""), str(args.kit.resolve() / "site")]
+    site = "" if importlib.util.find_spec("tvm_ffi") else str(args.kit.resolve() / "site")
+    paths = [os.environ.get("PYTHONPATH", ""), site]
     if problem := _problem(command, seconds, log, PYTHONPATH=os.pathsep.join(filter(None, paths))):
         return {"name": "tuning", "text": problem, "ok": False}
     records = [json.loads(line) for line in (args.out / "results.jsonl").read_text().splitlines()]
