@@ -117,7 +117,8 @@ def load_spec(
             raise InputError("A graph has one set of weights. Leave out --weights-key.")
         return importers.load(model, overrides, names, example_inputs, dynamic_shapes)
     weights = model if isinstance(model, str) else Path(model)
-    load = functools.partial(checkpoints.load, weights, config, overrides, names, weights_key)
+    config_file = None if config is None else Path(config)
+    load = functools.partial(checkpoints.load, weights, config_file, overrides, names, weights_key)
     return load() if backbone is None else importers.with_backbone(backbone, load)
 
 
