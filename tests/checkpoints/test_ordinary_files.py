@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import pickle
 import re
 
 import numpy as np
@@ -18,8 +19,9 @@ from checkpoints.samples import (
 )
 
 from tvm_mrcnn import checkpoints
+from tvm_mrcnn import compile as compile_command
 from tvm_mrcnn.config import ModelConfig
-from tvm_mrcnn.errors import CheckpointError, InputError
+from tvm_mrcnn.errors import CheckpointError, Error, InputError
 
 STATE, MMDET, NAMES = torchvision_state(depth=18), mmdet_state(), ("a", "b", "c")
 
@@ -191,3 +193,17 @@ def test_an_embedded_config_in_the_layout_of_version_1(load):
 def test_every_refusal_of_an_embedded_config_names_the_option(change, load):
     with pytest.raises(CheckpointError, match="--config"):
         load({"state_dict": MMDET, "meta": {"config": MMDET2_CONFIG + change}})
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        (["--weights-key", "absent"], "absent names no single model"),
+        (["--weights-key", "best_model", "--class-names", "cat,dog"], r"names 2 class\(es\) \(cat, dog\)"),
+        (["--set", "pixel_mean=" + "[" * 50_000], "pixel_mean takes a list"),
+    ],
+)
+def test_options_reach_the_reader(words, message, tmp_path):
+    (tmp_path / "model").write_bytes(pickle.dumps({"model": STATE, "best_model": STATE}))
+    with pytest.raises(Error, match=message):
+        compile_command.main(["--weights", str(tmp_path / "model"), "-o", str(tmp_path / "out"), *words])

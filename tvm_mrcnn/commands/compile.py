@@ -32,8 +32,9 @@ def main(argv: Sequence[str] | None = None) -> int:
     target = build.check_request(args.target, args.precision, args.out)
     records = logs.load(target, args.tuning_logs, notice)
     progress(f"Reading {args.weights}" if args.weights else "No --weights given: reading the bundled demo model")
+    weights = args.weights or "demo"
     spec = build.load_spec(
-        args.weights or "demo", args.config, args.min_size, args.max_size, settings, args.class_names
+        weights, args.config, args.min_size, args.max_size, settings, args.class_names, weights_key=args.weights_key
     )
     for doubt in build.doubts(spec):
         print(f"warning: {doubt}", file=sys.stderr)

@@ -153,7 +153,14 @@ def divide(low: Emitter, a: Operand, b: Any) -> Value:
 
 @lowers("Mod", fmod=[0])
 def modulo(low: Emitter, a: Operand, b: Operand, *, fmod: int = 0) -> Value:
-    return apply(low, lambda a, b: a - tirx.floor(a / b) * b if _is_float(a) else tirx.floormod(a, _nonzero(b)), a, b)
+    return apply(low, lambda a, b: let(a, lambda a: let(b, functools.partial(_remainder, a))), a, b)
+
+
+def _remainder(a: Expr, b: Expr) -> Expr:
+    if not _is_float(a):
+        return tirx.floormod(a, _nonzero(b))
+    endless = tirx.And(tirx.abs(b) > tirx.max_value("float32"), tirx.abs(a) <= tirx.max_value("float32"))
+    return tirx.Select(endless, tirx.Select(a * b < 0.0, b, a), a - tirx.floor(a / b) * b)
 
 
 @lowers("Pow")
