@@ -206,4 +206,11 @@ def test_every_refusal_of_an_embedded_config_names_the_option(change, load):
 def test_options_reach_the_reader(words, message, tmp_path):
     (tmp_path / "model").write_bytes(pickle.dumps({"model": STATE, "best_model": STATE}))
     with pytest.raises(Error, match=message):
-        compile_command.main(["--weights", str(tmp_path / "model"), "-o", str(tmp_path / "out"), *words])
+        compile_command.main([str(tmp_path / "model"), "-o", str(tmp_path / "out"), *words])
+
+
+@pytest.mark.parametrize(("words", "hint"), [("--device cuda", "--target cuda"), ("a.pth --weights b.pth", "once")])
+def test_hints_on_first_contact(words, hint, capsys):
+    with pytest.raises(SystemExit):
+        compile_command.main(words.split())
+    assert hint in capsys.readouterr().err.splitlines()[-1]

@@ -1,29 +1,36 @@
 """Compile a trained Mask R-CNN into an artifact that `Module.load` runs without PyTorch."""
 
 import argparse
-import sys
 import time
 from collections.abc import Sequence
 from pathlib import Path
 
 from tvm_mrcnn.commands.model_options import add_model_options, parsed_settings
+from tvm_mrcnn.system.terminal import say
 from tvm_mrcnn.system.torchless import import_without_torch
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(prog="tvm-mrcnn compile", description=__doc__)
+    parser.add_argument("checkpoint", nargs="?", metavar="CHECKPOINT", help="the same as --weights")
+    parser.add_argument("--device", help=argparse.SUPPRESS)  # as other tools call the target
     add_model_options(parser)
     parser.add_argument(
         "-o", "--out", type=Path, default=Path("artifacts/model"), metavar="DIR", help="default: %(default)s"
     )
     args = parser.parse_args(argv)
+    if args.device:
+        parser.error("an artifact is compiled for a target: in place of --device, use --target cuda or --target cpu")
+    if args.checkpoint and args.weights:
+        parser.error("give the checkpoint once: by itself, or with --weights")
+    args.weights = args.weights or args.checkpoint
     settings, started = parsed_settings(args.set), time.monotonic()
 
     def progress(step: str) -> None:
-        print(f"[{time.monotonic() - started:4.0f} s] {step}", file=sys.stderr, flush=True)
+        say(f"[{time.monotonic() - started:4.0f} s] {step}")
 
     def notice(text: str) -> None:
-        print(f"notice: {text}", file=sys.stderr)
+        say(f"notice: {text}")
 
     import_without_torch("tvm")
     from tvm_mrcnn.commands import summary
@@ -37,7 +44,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         weights, args.config, args.min_size, args.max_size, settings, args.class_names, weights_key=args.weights_key
     )
     for doubt in build.doubts(spec):
-        print(f"warning: {doubt}", file=sys.stderr)
+        say(f"warning: {doubt}")
     manifest = build.build_artifact(
         spec, target, args.precision, args.out, progress, records=records, notice=notice, calibrate=args.calibrate
     )

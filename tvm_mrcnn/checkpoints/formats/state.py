@@ -60,6 +60,8 @@ def find_checkpoint(
     if not sets:
         raise CheckpointError(f"{label} holds no Mask R-CNN: no weight's name contains 'backbone.'.{_sample(content)}")
     top = content if isinstance(content, Mapping) else {}
+    if key is not None and key in top:  # one state dict can be saved under two names, and was found under the first
+        sets |= _weight_sets(top[key], (key,), set())
     chosen, notes = _choose(sets, _raw_copies(top), label) if key is None else (_named(sets, key, label), ())
     weights = sets[chosen].weights
     if any(name.startswith("ema_backbone_") for name in weights):  # mmcv's copies, under flattened names
