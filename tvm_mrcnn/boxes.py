@@ -90,7 +90,7 @@ def to_rois(boxes_per_picture: Sequence[ArrayLike]) -> np.ndarray:
     """Rows of picture index, x1, y1, x2, y2 in float32, as the RoI operators take them."""
     arrays = [_boxes(boxes) for boxes in boxes_per_picture]
     if any(array.ndim != 2 for array in arrays):
-        raise InputError("to_rois takes an array (n, 4) for each picture. For one picture, pass [boxes].")
+        raise InputError("to_rois takes an array (n, 4) for each image. For one image, pass [boxes].")
     rows = [np.insert(array, 0, index, axis=1) for index, array in enumerate(arrays)]
     return np.concatenate([np.empty((0, 5)), *rows]).astype(np.float32)
 

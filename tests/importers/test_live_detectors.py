@@ -120,7 +120,7 @@ class Odd(nn.Module):
         (lambda x: x.cumsum(2).sort(3).values, r"(?s)aten.cumsum.default: 3/cumsum.*aten.sort.default: 3/sort"),
         (lambda x: x * 2 if x.shape[2] > 24 else x, "takes another path at 129x"),
         (lambda x: x * 2 if x.shape[2] > 10 else x, r"takes another path at \d\dx"),
-        (lambda x: x + torch.ones(32, 44), "An artifact serves every picture size"),
+        (lambda x: x + torch.ones(32, 44), "An artifact serves every image size"),
         (lambda x: x if x.sum() > 0 else -x, "cannot trace the backbone"),
     ],
 )

@@ -69,7 +69,7 @@ def test_empty_degenerate_and_narrow_types():
         boxes.convert(A, "xyxy", "xyhw")
     with pytest.raises(InputError, match="shape"):
         boxes.area(A.T)
-    with pytest.raises(InputError, match="For one picture"):
+    with pytest.raises(InputError, match="For one image"):
         boxes.to_rois(A)
     with pytest.raises(InputError, match="cannot be paired"):
         boxes.iou(A, B, paired=True)

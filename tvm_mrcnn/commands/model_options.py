@@ -17,8 +17,8 @@ def add_model_options(parser: argparse.ArgumentParser) -> None:
     add("--config", type=Path, metavar="FILE", help="the training framework's config file")
     add(
         "--target",
-        default="llvm",
-        help="llvm (this CPU, the default), cuda, cuda:sm_87, a preset such as x86-64-v3, or a TVM target in JSON",
+        default="cpu",
+        help="cpu (this one, the default), cuda, cuda:sm_87, a preset such as x86-64-v3, or a TVM target in JSON",
     )
     add("--precision", default="fp32", choices=list(RULES), help="default: fp32")
     add(
@@ -27,7 +27,7 @@ def add_model_options(parser: argparse.ArgumentParser) -> None:
         metavar="DIR",
         help="photos to calibrate int8 on, and to compare int16, bf16 or int8 with fp32",
     )
-    add("--min-size", type=int, metavar="N", help="the short side that pictures are resized to")
+    add("--min-size", type=int, metavar="N", help="the short side that images are resized to")
     add("--max-size", type=int, metavar="N", help="the most that the long side may then be")
     add("--set", action="append", default=[], metavar="KEY=VALUE", help="override a setting with a JSON value")
     add("--class-names", type=Path, metavar="NAMES", help="a file of names, COCO annotations, or a list: cat,dog")

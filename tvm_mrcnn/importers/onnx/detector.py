@@ -221,13 +221,13 @@ def _read_transform(graph: _Graph, parts: Parts) -> str:
     resize = next((node for node in graph.nodes if node.op == "Resize"), None)
     padding = graph.after(resize, "Pad")
     if resize is None or resize.attributes.get("mode") != "linear" or not padding:
-        raise LookupError("it does not resize and pad its picture")
+        raise LookupError("it does not resize and pad its image")
     if sum(map(_suppresses, graph.nodes)) > 2 or len(graph.network.inputs) > 1:
-        raise LookupError("it was exported with several pictures or inputs, and must be with one")
+        raise LookupError("it was exported with several images or inputs, and must be with one")
     settings, divide = parts.settings, graph.before(resize, "Div", {"Unsqueeze", "Cast"})
     subtract = graph.before(divide, "Sub", set())
     if divide is None or subtract is None:
-        raise LookupError("it does not normalise its picture")
+        raise LookupError("it does not normalise its image")
     for name, node in (("pixel_mean", subtract), ("pixel_std", divide)):
         settings[name] = [float(str(value)) for value in graph.constants[node.inputs[1]].reshape(-1)]
     tensor = subtract.inputs[0]
@@ -243,7 +243,7 @@ def _read_transform(graph: _Graph, parts: Parts) -> str:
     while len(users := graph.readers[tensor]) == 1 and users[0].op in ("Unsqueeze", "Concat", "Cast"):
         tensor, batched = users[0].outputs[0], True
     if not batched:
-        raise LookupError("its picture does not become a batch")
+        raise LookupError("its image does not become a batch")
     return tensor
 
 

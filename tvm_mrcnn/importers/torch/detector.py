@@ -266,7 +266,7 @@ def _check_any_size(program: ExportedProgram, config: ModelConfig) -> None:
     """The trace holds for the sizes that meet its guards. Those that only tell maps of one cell apart do no harm."""
     sides = torch_reader.user_inputs(program)[0].shape[2:]
     if any(isinstance(side, int) or side.node.expr.is_number for side in sides):
-        raise CheckpointError("The backbone works at one picture size only: torch.export found a side to be constant.")
+        raise CheckpointError("The backbone works at one image size only: torch.export found a side to be constant.")
     height, width = (side.node.expr for side in sides)
     step, longest = config.size_divisor, max(config.max_size, _LEAST_SIDE)
     lengths = sorted({round_up(side, step) for side in range(_LEAST_SIDE // 2 + 1, longest + 1, 31)})
@@ -285,5 +285,5 @@ def _check_any_size(program: ExportedProgram, config: ModelConfig) -> None:
                 condition = str(guard).replace(str(height), "height").replace(str(width), "width")
                 raise CheckpointError(
                     f"The backbone takes another path at {shape[0]}x{shape[1]} than where it was traced: it tests "
-                    f"{condition}. An artifact serves every picture size, so remove that test."
+                    f"{condition}. An artifact serves every image size, so remove that test."
                 )
