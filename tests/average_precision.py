@@ -27,7 +27,8 @@ class Unseen:
     def change(self, found, expected, kind):
         """The AP of `expected`, that of `found` less it, and the 90% interval of that over resampled photos."""
         ours, theirs = (self._scores(side, kind) for side in (found, expected))
-        return theirs[0], ours[0] - theirs[0], tuple(np.quantile((ours - theirs)[1:], [0.05, 0.95]).round(1).tolist())
+        interval = np.quantile((ours - theirs)[1:], [0.05, 0.95]).round(1).tolist()
+        return float(theirs[0]), float(ours[0] - theirs[0]), interval
 
     def _scores(self, found, kind):
         """On the photos as they are, and then on each resample."""

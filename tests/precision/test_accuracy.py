@@ -20,8 +20,18 @@ pytestmark = [
     pytest.mark.skipif("int16" not in reduction.precisions(HOST), reason="hardware: this CPU cannot speed up int16"),
     pytest.mark.filterwarnings("ignore:__array__ implementation:DeprecationWarning"),  # in pycocotools
     pytest.mark.filterwarnings("ignore:The file does not record BatchNorm's epsilon"),
+    pytest.mark.filterwarnings("ignore:An image reached the limit"),  # of detections, with random weights
 ]
 OTHERS = ["torchvision", "torchvision_v2", "maskrcnn_benchmark", "mmdet", "mmdet_mdpool", "detectron2"]
+
+
+@contextlib.contextmanager
+def bfloat16_anywhere():
+    """On x86 its default kernels need only int16's instruction, so the target's refusal is all that is in the way."""
+    real = reduction.instruction_for
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(reduction, "instruction_for", lambda dtype, on: real("int16" if dtype == BFLOAT16 else dtype, on))
+        yield
 
 
 def int16_share(artifact):
@@ -54,18 +64,20 @@ def test_int16_gives_the_frameworks_detections(name, shared, standin, tmp_path):
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("precision", ["int16", "bf16"])
 @torch.no_grad()
-def test_int16_serves_an_imported_backbone(tmp_path):
+def test_an_imported_backbone(precision, tmp_path):
     torch.manual_seed(0)
-    layers = [torch.nn.Conv2d(3, 32, 4, 4), torch.nn.GELU(), torch.nn.Conv2d(32, 48, 3, 2, 1), torch.nn.ReLU()]
+    layers = [torch.nn.Conv2d(3, 32, 4, 4), torch.nn.GELU(), torch.nn.Conv2d(32, 32, 3, 2, 1), torch.nn.ReLU()]
     backbone = torch.nn.Sequential(*layers)
-    backbone.out_channels = 48
+    backbone.out_channels = 32
     model = detector(backbone, ((16, 32, 64),), names="0", masks=False)
-    compile_model(model, out=tmp_path, precision="int16")
+    with bfloat16_anywhere():
+        compile_model(model, out=tmp_path, precision=precision)
     pixels = picture(96, 128, 1)
-    report = agreement.compare(Module.load(tmp_path)(pixels), model([as_tensor(pixels)])[0], "int16")
+    report = agreement.compare(Module.load(tmp_path)(pixels), model([as_tensor(pixels)])[0], precision)
     assert report.ok and report.expected > 0, report
-    assert any("3x3_32_48_int16" in call["kernel"] for call in Manifest.read(tmp_path).calls)
+    assert any("3x3_32_32_int16" in call["kernel"] for call in Manifest.read(tmp_path).calls)
 
 
 @torch.no_grad()
@@ -75,15 +87,6 @@ def test_int16_serves_a_graph_of_arrays(tmp_path):
     compile_model(model.eval(), out=tmp_path, example_inputs=(x,), precision="int16")
     torch.testing.assert_close(torch.tensor(Module.load(tmp_path)(x.numpy())), model(x), rtol=0, atol=2e-4)
     assert int16_share(tmp_path) == 0.5  # three outputs are not worth the rounding
-
-
-@contextlib.contextmanager
-def bfloat16_anywhere():
-    """On x86 its default kernels need only int16's instruction, so the target's refusal is all that is in the way."""
-    real = reduction.instruction_for
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(reduction, "instruction_for", lambda dtype, on: real("int16" if dtype == BFLOAT16 else dtype, on))
-        yield
 
 
 @pytest.mark.parametrize("precision", ["int8", "bf16"])
