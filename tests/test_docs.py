@@ -51,11 +51,14 @@ def test_links_lead_somewhere(page):
 
 @pytest.mark.parametrize("line", [line for page in PAGES for line in commands(page)])
 def test_a_command_takes_its_options(line, monkeypatch):
-    def parse(parser, arguments, real=argparse.ArgumentParser.parse_args):
-        real(parser, arguments)
-        raise StopIteration
+    def stopping(parse):
+        def stop(parser, arguments):
+            raise StopIteration(parse(parser, arguments))
 
-    monkeypatch.setattr(argparse.ArgumentParser, "parse_args", parse)
+        return stop
+
+    for name in ("parse_args", "parse_intermixed_args"):
+        monkeypatch.setattr(argparse.ArgumentParser, name, stopping(getattr(argparse.ArgumentParser, name)))
     with pytest.raises(StopIteration):
         run(line)
 
