@@ -83,7 +83,7 @@ def test_a_failed_compile_leaves_the_last_artifact(command, tiny_artifact, tmp_p
         path.write_bytes(b"half")
         raise failure
 
-    monkeypatch.setattr(pipeline, "executable", lambda *_: type("Executable", (), {"mod": None}))
+    monkeypatch.setattr(pipeline, "executable", lambda *_: pipeline.Executable(None, []))
     monkeypatch.setattr(export, "write_library", half_written)
     shutil.copytree(tiny_artifact, tmp_path / "out")
     before = contents(tmp_path)

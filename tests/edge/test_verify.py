@@ -74,7 +74,7 @@ def test_changed_files(run, copy, name, damage, message):
 @pytest.mark.parametrize(
     ("edit", "message"),
     [
-        (lambda m: m.update(format_version=2), "Upgrade"),
+        (lambda m: m.update(format_version=99), "Upgrade"),
         (lambda m: m["target"].update(machine="riscv64"), "compiled for riscv64"),
         (lambda m: m["versions"].update(tvm="0.99.0"), "tvm 0.99.0"),
         (lambda m: m["files"].pop("record.npz"), "no recorded results"),
