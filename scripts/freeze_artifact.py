@@ -1,6 +1,6 @@
 """Writes a very small artifact with torchvision's answers, which tests/edge/test_old_artifacts.py then loads for ever.
 
-    PYTHONPATH=tests python scripts/freeze_artifact.py tests/edge/artifacts/format-1-tvm-0.27.tar.xz
+    PYTHONPATH=tests python scripts/freeze_artifact.py tests/edge/artifacts/format-2-tvm-0.27.tar.xz
 
 Add one, and keep the others, whenever the format version or TVM's pin moves.
 """
@@ -30,7 +30,8 @@ def main(archive: str) -> None:
     picture = tiny_models.picture(53, 70, seed=1)
     with tempfile.TemporaryDirectory() as folder, tarfile.open(archive, "x:xz") as tar:
         compile_model(spec, "x86-64-v2", Path(folder, "model"))
-        answers = dataclasses.asdict(reference.detect(model, picture))
+        fields = dataclasses.asdict(reference.detect(model, picture))
+        answers = {name: value for name, value in fields.items() if value is not None}
         np.savez(Path(folder, "torchvision.npz"), picture=picture, **answers)
         for name in ("model", "torchvision.npz"):
             tar.add(Path(folder, name), name, filter=anonymous)
