@@ -30,6 +30,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     add("--small", action="store_true", help="tiny sizes and a slim network, to try the script itself")
     add = run.add_argument
     add("--out", type=Path, default=Path("gpu-results"), help="for results and logs (default: %(default)s)")
+    add("--json", type=Path, metavar="FILE", help="rewritten after each measurement (default: OUT/results.json)")
     add("--only", action="append", metavar="JOB", help="run this job; * is a wildcard")
     add("--minutes", type=float, default=math.inf, help="for all jobs together (default: no limit)")
     add("--job-minutes", type=float, default=3.0, help="for each job (default: %(default)s)")

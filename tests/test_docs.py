@@ -26,7 +26,8 @@ _NOT_RUN = r"artifacts/gpu|from mmdet|sys\.argv"
 
 
 def commands(page):
-    lines = (re.sub(r"\s+#.*", "", line) for line in re.findall(_COMMAND, page.read_text()))
+    text = re.sub(r"\\\n +", "", page.read_text())
+    lines = (re.sub(r"\s+#.*", "", line) for line in re.findall(_COMMAND, text))
     return [line for line in lines if not re.search(r"\[(--|[A-Z])", line)]
 
 
@@ -74,6 +75,7 @@ def desk(tiny_checkpoint, tiny_artifact, tmp_path, monkeypatch):
     for name in ("street.jpg", "photos/a.jpg", "scans/b.tif", "slide.tif", "val/0.png", "val/1.png"):
         Path(name).parent.mkdir(exist_ok=True)
         Image.fromarray(pixels).save(name)
+    Image.fromarray(pixels[..., 0].astype(np.uint16) * 16).save("scan.tif")
     rows = [row for index in (0, 1) for row in Module.load(tiny_artifact)(pixels, max_detections=3).to_coco(index)]
     labels = {
         "images": [{"id": index, "file_name": f"{index}.png", "height": 96, "width": 128} for index in (0, 1)],

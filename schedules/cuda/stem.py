@@ -63,7 +63,7 @@ def build(op: PooledStem) -> Kernel:
                     for axis in (0, 1)
                 ]
                 place = [(image * pooled[0] + at[0]) * pooled[1] + at[1], own_panel * panel + piece * PIECE]
-                code.copy(output, place, shared.largest(*taps, piece), [0], PIECE)
+                code.copy(output, place, shared.largest(taps[0], taps[1], piece), [0], PIECE)
 
     def pack(plain: np.ndarray, added: np.ndarray) -> list[np.ndarray]:
         packed = ops.pack_weight(conv, panel, plain)

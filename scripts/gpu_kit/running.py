@@ -48,6 +48,7 @@ def run(args: argparse.Namespace) -> int:
     if unknown := [pattern for pattern in patterns if not fnmatch.filter(ORDER, pattern)]:
         raise InputError(f"There is no job {unknown[0]!r}. The jobs are: {', '.join(ORDER)}.")
     args.out.mkdir(parents=True, exist_ok=True)
+    results = args.json or args.out / "results.json"
     for wheel in args.kit.glob("*.whl"):  # it travels packed, at a third of the size
         shutil.unpack_archive(wheel, args.kit / "site", "zip")
     for name in (name for name in ORDER if any(fnmatch.fnmatch(name, pattern) for pattern in patterns)):
@@ -55,8 +56,8 @@ def run(args: argparse.Namespace) -> int:
             rows.append({"job": name, **row})
             verdict = {True: "met", False: "MISSED", None: ""}[row.get("ok")]
             print(f"{verdict:7}{row['name']:30}{row['text']}", flush=True)
-            (partial := args.out / "results.part").write_text(json.dumps({"rows": rows}, indent=1))
-            partial.replace(args.out / "results.json")
+            (partial := results.with_suffix(".part")).write_text(json.dumps({"rows": rows}, indent=1))
+            partial.replace(results)
     return int(not all(row.get("ok", True) for row in rows))
 
 

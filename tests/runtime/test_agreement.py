@@ -68,7 +68,7 @@ def test_pooling():
     report = compare([answers(60), answers(0)], [answers(60), answers(1)])
     assert (report.ok, report.pictures, report.expected, report.expected_matched) == (True, 2, 61, 60)
     assert not compare([answers(1), answers(0)], [answers(0), answers(1)]).ok
-    with pytest.raises(InputError, match="2 pictures"):
+    with pytest.raises(InputError, match="2 images"):
         compare([answers(), answers()], [answers()])
 
 

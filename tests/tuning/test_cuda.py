@@ -31,7 +31,7 @@ print(json.dumps([watch.trial(built, 0).get("error") for built in candidates]))
 @pytest.fixture(scope="module")
 def driver(tmp_path_factory):
     if platform.machine() != "x86_64" or not shutil.which("g++"):
-        pytest.skip("the stand-in for the CUDA driver needs x86-64 and g++")
+        pytest.skip("hardware: the stand-in for the CUDA driver needs x86-64 and g++")
     return StandIn(tmp_path_factory.mktemp("driver")).build()
 
 

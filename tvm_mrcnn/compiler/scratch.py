@@ -21,7 +21,7 @@ class Lifted(NamedTuple):
 
     def types(self, arguments: Sequence[Any]) -> list[relax.TensorType]:
         """Of the scratch vectors, for a call with these inputs and outputs."""
-        pairs = []
+        pairs: list[tuple[Expr, Expr]] = []
         for param, argument in zip(self.params, arguments, strict=True):
             is_tensor = tirx.is_buffer_var(param)
             pairs += zip(param.shape, argument.ty.shape.values, strict=True) if is_tensor else [(param, argument)]
@@ -30,10 +30,11 @@ class Lifted(NamedTuple):
 
 
 def lifted(func: tirx.PrimFunc) -> Lifted:
-    """`func` comes from `schedules.cuda.code`, which declares such arrays among the host's statements."""
+    """`func` comes from `schedules.code`, which declares such arrays among the host's statements."""
     statements = list(func.body.seq) if isinstance(func.body, tirx.SeqStmt) else [func.body]
     named: dict[tirx.Var, Expr] = {}
-    vectors, arrays = [], []
+    vectors: list[tirx.Buffer] = []
+    arrays = []
 
     def spelled_out(value: Expr) -> Expr:
         return tvm_ffi.structural_map(value, (tirx.Var, lambda variable: named.get(variable, variable)))
