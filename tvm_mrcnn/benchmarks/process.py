@@ -7,6 +7,7 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from tvm_mrcnn.errors import Error
+from tvm_mrcnn.system import optional
 from tvm_mrcnn.system.process import Failure, Process
 
 _PR_SET_PDEATHSIG = 1
@@ -77,6 +78,6 @@ def _invoke(name: str, arguments: tuple) -> Any:
 
 def _describe(error: Exception) -> str:
     if isinstance(error, ModuleNotFoundError):
-        return f"{error.name} is not installed. `pip install 'tvm-mrcnn[peers]'` installs what the peers need."
+        return f"{error.name} is not installed. {optional.advice(str(error.name))}"
     text = " ".join(str(error).split())
     return text if isinstance(error, Error) else f"{type(error).__name__}: {text[:400]}"
