@@ -70,15 +70,21 @@ class Cascade(nn.Module):
 def cascade_model():
     """A cascade whose heads have convolutions with BatchNorm, and the same as a spec."""
     model = limited(seed=6, v2=True)
+    spec = make_cascade(model, tiny_models.SIZES | LIMITS)
+    return model.eval(), spec
+
+
+def make_cascade(model, settings):
+    """Gives `model` three box stages, and returns its spec."""
     plain, cascade, stages = copy.deepcopy(model), Cascade(model.roi_heads), []
     for head, predictor in cascade.stages:
         plain.roi_heads.box_head, plain.roi_heads.box_predictor = head, predictor
-        stages.append(checkpoints.from_state(plain.state_dict(), tiny_models.SIZES | LIMITS))
+        stages.append(checkpoints.from_state(plain.state_dict(), settings))
     weights = dict(stages[0].weights)
     for index in (1, 2):
         weights |= _renamed(stages[index].weights, "box", f"box{index}")
     config = stages[0].config.replace({"cascade_delta_weights": LATER_WEIGHTS})
-    return model.eval(), dataclasses.replace(stages[0], config=config, weights=weights)
+    return dataclasses.replace(stages[0], config=config, weights=weights)
 
 
 def _renamed(weights, old, new):

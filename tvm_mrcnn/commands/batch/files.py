@@ -7,10 +7,7 @@ from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 
 from tvm_mrcnn.commands.batch.inputs import Source, is_media
-from tvm_mrcnn.commands.batch.replacement import replacing
 from tvm_mrcnn.errors import InputError
-
-__all__ = ["SIGNATURE", "Destinations", "replacing"]
 
 SIGNATURE = "Written by tvm-mrcnn predict"  # in the metadata of each file per input, so that a later run knows them
 _METADATA_BYTES = 4096

@@ -6,9 +6,7 @@ import sys
 import time
 from typing import Any
 
-from tvm_mrcnn.system.terminal import printable, say
-
-__all__ = ["Progress", "printable", "say"]
+from tvm_mrcnn.system.terminal import say
 
 _LOG_EVERY = 10.0  # seconds
 
