@@ -12,7 +12,7 @@ SMALL = {"min_size": 96, "max_size": 128, "rpn_post_nms_top_n": 60, "max_detecti
 @pytest.mark.parametrize("precision", ["fp32", "fp16"])
 @pytest.mark.parametrize("name", ["mmdet_swin", "mmdet_convnext", "detectron2_vitdet"])
 def test_same_answers_as_on_the_cpu(name, precision, driver, shared, standin, tmp_path):
-    folder, images = standin(name), sorted(shared.glob("data/coco/val/*"))[:5]
+    folder, images = standin(name), sorted(shared.glob("data/coco/val/*"))[1:11]
     settings = SMALL | ({"size_divisor": 128} if "vitdet" in name else {})
     spec = checkpoints.load(next(folder.glob("model.*")), folder / "config.py", settings)
     wanted = Module.load(compile_model(spec, out=tmp_path / "cpu"))(images)
