@@ -66,7 +66,7 @@ def mask_iou(a: tuple[int, int, np.ndarray], b: tuple[int, int, np.ndarray]) -> 
     one, other = (mask[top - y :, left - x :] for x, y, mask in (a, b))
     height, width = np.minimum(one.shape, other.shape)
     both = np.count_nonzero(one[:height, :width] & other[:height, :width])
-    return both and both / (np.count_nonzero(a[2]) + np.count_nonzero(b[2]) - both)
+    return float(both and both / (np.count_nonzero(a[2]) + np.count_nonzero(b[2]) - both))
 
 
 def f1(pairs: Iterable[tuple[Scene, Scene]]) -> str:
