@@ -20,7 +20,7 @@ ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 _COMMAND = r"(?m)^    (?:\.venv/bin/)?(?:tvm-mrcnn |python -m tvm_mrcnn\.)(.*)"
 # These need a GPU, another machine or minutes, so only their options are checked. So are summaries of options.
-_PARSED_ONLY = r"^(tune|rpc|pack)\b|--(target|precision|peers|operators|scaling|set|min-size)\b|deploy/"
+_PARSED_ONLY = r"^(tune|rpc|pack)\b|--(target|precision|peers?|operators|scaling|set|min-size)\b|deploy/"
 # These need a GPU, MMDetection or a command line.
 _NOT_RUN = r"artifacts/gpu|from mmdet|sys\.argv"
 
