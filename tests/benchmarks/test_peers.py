@@ -25,6 +25,7 @@ def source(manifest):
 @pytest.mark.parametrize(
     "name", ["torchvision", "onnxruntime", "openvino", pytest.param("torch.compile", marks=pytest.mark.full)]
 )
+@pytest.mark.slow
 def test_a_peer_gives_torchvisions_answers(source, tiny, picture, name):
     peer = peers.PEERS[name]
     if not importlib.util.find_spec(peer.package):

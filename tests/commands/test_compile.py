@@ -78,6 +78,7 @@ def test_the_users_files_are_never_replaced(command, tiny_artifact, tmp_path, be
 
 
 @pytest.mark.parametrize(("failure", "status"), [(KeyboardInterrupt(), 130), (OSError(28, "No space left"), 1)])
+@pytest.mark.slow
 def test_a_failed_compile_leaves_the_last_artifact(command, tiny_artifact, tmp_path, monkeypatch, failure, status):
     def half_written(_module, path, *_):
         path.write_bytes(b"half")

@@ -132,6 +132,7 @@ def test_convolutions(driver, dtype, target):
     check_convs(driver, [(op, cuda.default_knobs(op, pixels, target)) for op, pixels in typed(dtype)], target)
 
 
+@pytest.mark.slow
 def test_a_sum_shared_by_warps_and_blocks_in_a_build_for_old_and_new(driver):
     """The splits start in the middle of a tap, and the last is shorter."""
     plain = Conv(48, 32, SAME, residual="same", dtype="float16")
@@ -157,6 +158,7 @@ def test_a_sum_shared_by_warps_and_blocks_in_a_build_for_old_and_new(driver):
     ],
     ids=lambda value: getattr(value, "name", None),
 )
+@pytest.mark.slow
 def test_candidate_knobs_work_or_are_refused(driver, dtype, target, deformation, count):
     op = Conv(48, 64, SAME, deformation=deformation, residual="same", dtype=dtype)
     choices = ConvKnobs.candidates(op, target)
@@ -233,6 +235,7 @@ MORE_FUSED += [(stem(1, 40, 5), FEW), (stem(4, 96, 7), FEW)]
     ],
     ids=lambda value: getattr(value, "name", None),
 )
+@pytest.mark.slow
 def test_fused_convolutions(driver, cases, target):
     torch.manual_seed(0)
     assert all(op.fits for op, _ in cases)

@@ -96,6 +96,7 @@ def demo(driver, tmp_path_factory):
     return [build(driver, spec, folder / precision, precision) for precision in ("fp16", "fp32")]
 
 
+@pytest.mark.slow
 def test_fp16_agrees_with_fp32(driver, demo):
     pixels = np.array(Image.open(Path(tvm_mrcnn.__file__).with_name("demo") / "sample.jpg"))
     report = agreement.compare(*(driver.call("detect", built, [pixels, pixels[:, ::-1]])[0] for built in demo), "fp16")

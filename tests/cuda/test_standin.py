@@ -33,6 +33,7 @@ def replacing(pattern, new, occurrence=0):
 
 
 @pytest.mark.parametrize("dtype", ["float32", "float16"])
+@pytest.mark.slow
 def test_a_removed_barrier_gives_a_wrong_result(driver, dtype):
     assert product(driver, dtype, lambda source: source)
     for barrier in (0, 1):
@@ -47,6 +48,7 @@ PIPELINE_FAULTS = {
 
 
 @pytest.mark.parametrize("fault", PIPELINE_FAULTS)
+@pytest.mark.slow
 def test_a_fault_in_the_pipeline_gives_a_wrong_result(driver, fault):
     assert not product(driver, "float16", replacing(*PIPELINE_FAULTS[fault]), 86)
 
@@ -67,6 +69,7 @@ FAULTS = {
 
 
 @pytest.mark.parametrize("fault", FAULTS)
+@pytest.mark.slow
 def test_a_fault_ends_the_launch(driver, fault):
     pattern, new, report = FAULTS[fault]
     with pytest.raises(RuntimeError, match=f"{report}.* in product_kernel"):

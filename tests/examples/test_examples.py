@@ -58,6 +58,7 @@ def photo(seed):
     return png(np.random.default_rng(seed).integers(0, 256, (6 + seed, 120, 3), np.uint8))
 
 
+@pytest.mark.slow
 def test_200_concurrent_requests_equal_single_calls(port, tiny_artifact):
     images = [photo(seed) for seed in range(8)]
     wanted = [found.to_coco() for found in Module.load(tiny_artifact, threads=1)(images)]

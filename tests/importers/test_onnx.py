@@ -153,7 +153,7 @@ def test_roi_align_of_opset_10_is_not_aligned(tmp_path):
     np.testing.assert_allclose(module(x, rois[:, 1:], images=[1, 0]), expected, atol=1e-5)
     with pytest.raises(Error, match="sizes that must agree differ"):
         module(x, rois[:, 1:], [1])
-    with pytest.raises(Error, match="takes arrays, not pictures"):
+    with pytest.raises(Error, match="takes arrays, not images"):
         predict_command.main([str(tmp_path / "out"), str(path)])
 
 

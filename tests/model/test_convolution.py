@@ -191,6 +191,7 @@ def test_knobs_that_do_not_fit_are_refused():
 @pytest.mark.parametrize(
     "op", [Conv(256, 256), Conv(256, 256, SAME), Conv(256, 256, Window.square(3, 2))], ids=["1x1", "winograd", "passes"]
 )
+@pytest.mark.slow
 def test_the_inner_loop_keeps_its_sums_in_full_width_registers(name, register, op):
     target = targets.resolve(name)
     knobs = CPU.default_knobs(op, 50000, target)

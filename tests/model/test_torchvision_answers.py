@@ -75,6 +75,7 @@ def test_other_architectures(variant, tmp_path):
     assert_same_answers(artifact, model, [picture(*shape, channels=options.get("channels", 3)) for shape in SHAPES])
 
 
+@pytest.mark.slow
 def test_raised_limits_and_negative_objectness(tmp_path):
     """More than 4096 and 5000 at each step, with every logit below -1."""
     limits = {"rpn_pre_nms_top_n_test": 6000, "rpn_post_nms_top_n_test": 5200, "box_detections_per_img": 5100}

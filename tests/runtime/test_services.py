@@ -150,6 +150,7 @@ def test_calls_while_the_interpreter_ends(script):
     assert "late True" in output and ("handler True" in output or sys.version_info >= (3, 12))
 
 
+@pytest.mark.slow
 def test_the_compiler_and_torch_can_be_imported_afterwards(script):
     # The other order is that of every test in this process.
     script("""

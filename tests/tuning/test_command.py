@@ -27,6 +27,7 @@ def distinct(records):
 
 
 @pytest.mark.parametrize("stop", [signal.SIGINT, pytest.param(signal.SIGKILL, marks=pytest.mark.full)])
+@pytest.mark.slow
 def test_a_stopped_run_resumes_and_keeps_its_budget(tmp_path, logged, capsys, stop):
     folder, arguments = tmp_path / "logs", [*CONV, "--tuning-logs", str(tmp_path / "logs")]
     command, environment = [sys.executable, "-m", "tvm_mrcnn.tune", *arguments], {**os.environ, "TMPDIR": str(tmp_path)}
@@ -52,12 +53,14 @@ def test_a_stopped_run_resumes_and_keeps_its_budget(tmp_path, logged, capsys, st
     "name",
     ["deform_roi_pool", *(pytest.param(n, marks=pytest.mark.full) for n in ("roi_align", "modulated_deform_conv2d"))],
 )
+@pytest.mark.slow
 def test_the_custom_operators_are_tuned(tmp_path, logged, name):
     settings = ["--set", "rois=9"] if "roi" in name else []
     tune.main(["--op", name, "--shape", "2,32,9,11", *settings, "--trials", "2", "--tuning-logs", str(tmp_path)])
     assert [record["ratio"] > 0 for record in logged(tmp_path)] == [True] * 3
 
 
+@pytest.mark.slow
 def test_a_round_is_measured_without_the_compiler_and_imported_once(tmp_path, logged):
     where, round_ = ["--tuning-logs", str(tmp_path / "logs")], tmp_path / "round"
     tune.main([*CONV, *where, "--trials", "3", "--export", str(round_)])

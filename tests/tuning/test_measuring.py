@@ -80,6 +80,7 @@ def test_a_child_outlives_a_crash_and_a_hang():
         child.close()
 
 
+@pytest.mark.slow
 def test_a_kernel_that_crashes_or_is_wrong_costs_one_trial(target):
     tasks = [operator_task("conv2d", "1,16,6,6", {"relu": relu}, target, "fp32") for relu in (False, True)]
     with workshop(target) as (builders, folder):
