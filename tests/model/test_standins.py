@@ -37,13 +37,12 @@ def photos(shared, step):
 @pytest.mark.parametrize(
     ("name", "sizes", "step"),
     [
-        pytest.param("torchvision", (320, 512), 7, marks=pytest.mark.shared),
+        # Every photo: the rule's 2% are for near-ties in NMS, and one tie in a crowd changes several detections.
+        pytest.param("torchvision", (320, 512), 1, marks=pytest.mark.shared),
         pytest.param("torchvision", (800, 1333), 18, marks=pytest.mark.shared),
-        *(
-            pytest.param(name, sizes, 1, marks=pytest.mark.full)
-            for name in BUILDERS
-            for sizes in [(320, 512), (800, 1333)]
-        ),
+        pytest.param("torchvision", (800, 1333), 1, marks=pytest.mark.full),
+        pytest.param("torchvision_v2", (320, 512), 1, marks=pytest.mark.full),
+        pytest.param("torchvision_v2", (800, 1333), 1, marks=pytest.mark.full),
     ],
     ids=str,
 )
