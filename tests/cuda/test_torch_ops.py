@@ -17,7 +17,7 @@ def passes(driver, tmp_path, monkeypatch, tests, arguments):
 
 
 @pytest.mark.shared
-@pytest.mark.parametrize("operator", ["roi_align", "deform_roi_pool", "dcn"])
+@pytest.mark.parametrize("operator", ["roi_align", "deform_roi_pool", pytest.param("dcn", marks=pytest.mark.full)])
 def test_mmcvs_recorded_outputs_and_gradients(driver, shared, tmp_path, monkeypatch, operator):
     cases = [f"test_output_and_gradients[{operator}/{path.stem}]" for path in RECORDED if path.parent.name == operator]
     tests = [f"{OPERATORS / 'test_recorded.py'}::{case}" for case in cases]
