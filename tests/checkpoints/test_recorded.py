@@ -4,10 +4,12 @@ import json
 
 import numpy as np
 import pytest
+from kernels import HOST
 from pycocotools import mask as rle
 
-from tvm_mrcnn import Module
+from tvm_mrcnn import Module, compile_model
 from tvm_mrcnn.agreement import Answers, compare
+from tvm_mrcnn.quantization import reduction
 
 pytestmark = [
     pytest.mark.shared,
@@ -31,6 +33,19 @@ def recorded(detections):
 def test_no_recording_is_left_out(shared):
     assert {path.stem for path in (shared / "checkpoints/expected").glob("*.json")} == set(NAMES)
     assert {path.stem for path in (shared / "checkpoints/expected_zoo").glob("*.json")} == set(ZOO)
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("name", ["mmdet_swin", "mmdet_convnext"])
+def test_other_backbones_at_int16(name, shared, standin, standin_artifact, tmp_path):
+    """Against fp32, which the next test holds to the recordings: those have too few detections for a rule of 98%."""
+    if "int16" not in reduction.precisions(HOST):
+        pytest.skip("hardware: this CPU cannot speed up int16")
+    weights, config = (next(standin(name).glob(pattern)) for pattern in ("model.*", "config.*"))
+    out = compile_model(weights, config=config, out=tmp_path / "out", precision="int16", min_size=320, max_size=512)
+    photos = sorted(shared.glob("data/*/val/*"))
+    print(report := compare(*(Module.load(each)(photos) for each in (out, standin_artifact(name))), "int16"))
+    assert report.ok and report.expected > 0, report
 
 
 @pytest.mark.parametrize("name", NAMES + ZOO)
