@@ -34,17 +34,12 @@ def main(argv: Sequence[str] | None = None) -> int:
 
     import_without_torch("tvm")
     from tvm_mrcnn.commands import summary
+    from tvm_mrcnn.commands.model_reading import read_model
     from tvm_mrcnn.compiler import build, logs
 
     target = build.check_request(args.target, args.precision, args.out)
     records = logs.load(target, args.tuning_logs, notice)
-    progress(f"Reading {args.weights}" if args.weights else "No --weights given: reading the bundled demo model")
-    weights = args.weights or "demo"
-    spec = build.load_spec(
-        weights, args.config, args.min_size, args.max_size, settings, args.class_names, weights_key=args.weights_key
-    )
-    for doubt in build.doubts(spec):
-        say(f"warning: {doubt}")
+    spec = read_model(args, settings, progress, say)
     manifest = build.build_artifact(
         spec, target, args.precision, args.out, progress, records=records, notice=notice, calibrate=args.calibrate
     )

@@ -9,6 +9,7 @@ from pathlib import Path
 
 from tvm_mrcnn import targets
 from tvm_mrcnn.commands.model_options import parsed_settings
+from tvm_mrcnn.commands.model_reading import read_model
 from tvm_mrcnn.compiler import build, export, logs
 from tvm_mrcnn.errors import InputError, nearest_names
 from tvm_mrcnn.tuning import report, rounds
@@ -106,13 +107,7 @@ def _tasks(args: argparse.Namespace, target: targets.Target) -> list[Task]:
     settings = parsed_settings(args.set)
     if args.op:
         return [operator_task(args.op, args.shape, settings, target, args.precision)]
-    _say(f"Reading {args.weights}" if args.weights else "No --weights given: reading the bundled demo model")
-    weights = args.weights or "demo"
-    spec = build.load_spec(
-        weights, args.config, args.min_size, args.max_size, settings, args.class_names, weights_key=args.weights_key
-    )
-    for doubt in build.doubts(spec):
-        _say(f"warning: {doubt}")
+    spec = read_model(args, settings, _say, _say)
     tasks = model_tasks(spec, target, args.precision)
     names, patterns = [task.name for task in tasks], args.kernel or ["*"]
     for pattern in patterns:
