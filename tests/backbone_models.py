@@ -5,7 +5,7 @@ import itertools
 
 import imported_models
 import torch
-from checkpoints.samples import background_last, renamed
+from checkpoints.samples import MMDET_HEAD_NAMES, background_last, renamed
 from torch import nn
 from torchvision.models import convnext, swin_transformer
 from torchvision.models.detection import MaskRCNN
@@ -29,19 +29,6 @@ _CONVNEXT_NAMES = [
     *((rf"features\.{2 * s + 1}\.", f"stages.{s}.") for s in range(4)),
     *((rf"block\.{at}", name) for at, name in {0: "dwconv", 2: "norm", 3: "pwconv1", 5: "pwconv2"}.items()),
     (r"layer_scale", "gamma"),
-]
-_HEAD_NAMES = [
-    (r"backbone\.fpn\.inner_blocks\.(\d)\.0", r"neck.lateral_convs.\1.conv"),
-    (r"backbone\.fpn\.layer_blocks\.(\d)\.0", r"neck.fpn_convs.\1.conv"),
-    (r"rpn\.head\.conv\.0\.0", "rpn_head.rpn_conv"),
-    (r"rpn\.head\.cls_logits", "rpn_head.rpn_cls"),
-    (r"rpn\.head\.bbox_pred", "rpn_head.rpn_reg"),
-    (r"roi_heads\.box_head\.fc(\d)", "roi_head.bbox_head.shared_fcs.<-6>"),
-    (r"roi_heads\.box_predictor\.cls_score", "roi_head.bbox_head.fc_cls"),
-    (r"roi_heads\.box_predictor\.bbox_pred", "roi_head.bbox_head.fc_reg"),
-    (r"roi_heads\.mask_head\.(\d)\.0", r"roi_head.mask_head.convs.\1.conv"),
-    (r"roi_heads\.mask_predictor\.conv5_mask", "roi_head.mask_head.upsample"),
-    (r"roi_heads\.mask_predictor\.mask_fcn_logits", "roi_head.mask_head.conv_logits"),
 ]
 
 
@@ -91,7 +78,7 @@ def mmdet_state(model):
     state = {key: value.numpy() for key, value in model.state_dict().items()}
     state = {key: value.ravel() if key.endswith("layer_scale") else value for key, value in state.items()}
     names = _SWIN_NAMES if getattr(model.backbone, "channels_last", False) else _CONVNEXT_NAMES
-    return renamed(background_last(state), *names, (r"norms\.", "norm"), *_HEAD_NAMES)
+    return renamed(background_last(state), *names, (r"norms\.", "norm"), *MMDET_HEAD_NAMES)
 
 
 def torchvision_settings(model):

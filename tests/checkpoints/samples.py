@@ -6,6 +6,19 @@ import numpy as np
 
 BLOCKS = {18: (2, 2, 2, 2), 34: (3, 4, 6, 3), 50: (3, 4, 6, 3), 101: (3, 4, 23, 3), 152: (3, 8, 36, 3)}
 WIDTH = 8
+MMDET_HEAD_NAMES = [
+    (r"backbone\.fpn\.inner_blocks\.(\d)\.0", r"neck.lateral_convs.\1.conv"),
+    (r"backbone\.fpn\.layer_blocks\.(\d)\.0", r"neck.fpn_convs.\1.conv"),
+    (r"rpn\.head\.conv\.0\.0", "rpn_head.rpn_conv"),
+    (r"rpn\.head\.cls_logits", "rpn_head.rpn_cls"),
+    (r"rpn\.head\.bbox_pred", "rpn_head.rpn_reg"),
+    (r"roi_heads\.box_head\.fc(\d)", "roi_head.bbox_head.shared_fcs.<-6>"),
+    (r"roi_heads\.box_predictor\.cls_score", "roi_head.bbox_head.fc_cls"),
+    (r"roi_heads\.box_predictor\.bbox_pred", "roi_head.bbox_head.fc_reg"),
+    (r"roi_heads\.mask_head\.(\d)\.0", r"roi_head.mask_head.convs.\1.conv"),
+    (r"roi_heads\.mask_predictor\.conv5_mask", "roi_head.mask_head.upsample"),
+    (r"roi_heads\.mask_predictor\.mask_fcn_logits", "roi_head.mask_head.conv_logits"),
+]
 
 
 class State(dict):
@@ -126,17 +139,7 @@ def mmdet_state(*args, pooling=(), **kwargs):
     return dict(extra) | renamed(
         background_last(torchvision_state(*args, **kwargs)),
         (r"backbone\.body", "backbone"),
-        (r"backbone\.fpn\.inner_blocks\.(\d)\.0", r"neck.lateral_convs.\1.conv"),
-        (r"backbone\.fpn\.layer_blocks\.(\d)\.0", r"neck.fpn_convs.\1.conv"),
-        (r"rpn\.head\.conv\.0\.0", "rpn_head.rpn_conv"),
-        (r"rpn\.head\.cls_logits", "rpn_head.rpn_cls"),
-        (r"rpn\.head\.bbox_pred", "rpn_head.rpn_reg"),
-        (r"roi_heads\.box_head\.fc(\d)", "roi_head.bbox_head.shared_fcs.<-6>"),
-        (r"roi_heads\.box_predictor\.cls_score", "roi_head.bbox_head.fc_cls"),
-        (r"roi_heads\.box_predictor\.bbox_pred", "roi_head.bbox_head.fc_reg"),
-        (r"roi_heads\.mask_head\.(\d)\.0", r"roi_head.mask_head.convs.\1.conv"),
-        (r"roi_heads\.mask_predictor\.conv5_mask", "roi_head.mask_head.upsample"),
-        (r"roi_heads\.mask_predictor\.mask_fcn_logits", "roi_head.mask_head.conv_logits"),
+        *MMDET_HEAD_NAMES,
     )
 
 
